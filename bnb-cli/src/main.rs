@@ -1,0 +1,2 @@
+//! The `bnb` program.
+fn main() {}

@@ -1,0 +1,1 @@
+//! bnb-conformance.
