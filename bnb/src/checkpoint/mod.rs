@@ -1,0 +1,34 @@
+//! Reads models as transformers saves them: `config.json` beside safetensors files.
+//!
+//! ```no_run
+//! use bnb::checkpoint::Checkpoint;
+//!
+//! let checkpoint = Checkpoint::open("SmolLM2-135M-Instruct-nf4")?;
+//! let name = "model.layers.0.mlp.up_proj.weight";
+//! let weight = checkpoint.weight(name, &bnb::Device::cpu(), None)?;
+//! # Ok::<(), bnb::checkpoint::Error>(())
+//! ```
+
+mod config;
+mod error;
+mod file;
+mod four_bit;
+mod model;
+mod output;
+mod quant_state;
+mod shards;
+mod text;
+mod values;
+mod writer;
+
+pub use error::{Error, ErrorKind, Result};
+pub use file::MAX_HEADER_BYTES;
+pub use model::{Checkpoint, TensorInfo};
+pub use text::{MAX_JSON_DEPTH, MAX_TEXT_BYTES, read_json, read_text};
+
+pub(crate) use config::{CONFIG_FILE, float_config, quantized_config};
+pub(crate) use four_bit::FourBitLayout;
+pub(crate) use output::{OutputFolder, entry_names};
+pub(crate) use shards::{INDEX_FILE, WEIGHTS_FILE};
+pub(crate) use values::{Values, file_dtype, first_non_finite, with_float};
+pub(crate) use writer::{TensorSpec, TensorWriter};

@@ -1,0 +1,253 @@
+//! A model's folder, seen as logical tensors.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::config::{CONFIG_FILE, declares_four_bit, read_config};
+use super::file::RawTensor;
+use super::four_bit::{FourBitLayout, part_owner, state_owner};
+use super::shards::Shards;
+use super::values::{Values, is_float, with_float};
+use super::{Error, ErrorKind, Result};
+use crate::{DType, Device, Float, FloatTensor, Quantization, Tensor4bit, Weight};
+
+/// Elements that [`Checkpoint::verify`] decodes at a time.
+const VERIFY_CHUNK: usize = 1 << 18;
+
+/// A tensor as a model sees it: a quantized one counts once, with its scales and tables.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// Its key in the file, such as `model.norm.weight`.
+    pub name: String,
+    /// Its shape once decoded.
+    pub shape: Vec<usize>,
+    /// PyTorch's name for its type, or for the type that it had before it was quantized.
+    pub dtype: String,
+    /// How it is quantized, if it is.
+    pub quantization: Option<Quantization>,
+    /// The bytes that it takes in the file.
+    pub bytes: u64,
+}
+
+/// A model saved by transformers or by [`convert`](crate::convert), in floats or in 4 bits.
+#[derive(Debug)]
+pub struct Checkpoint {
+    dir: PathBuf,
+    config: Value,
+    shards: Shards,
+    layouts: HashMap<String, FourBitLayout>,
+    tensors: Vec<TensorInfo>,
+}
+
+impl Checkpoint {
+    /// Opens a folder, and checks that every tensor is whole and has the right number of scales.
+    ///
+    /// The weight files are mapped into memory. Nothing may change them in place while this lives.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref().to_owned();
+        let config = read_config(&dir.join(CONFIG_FILE))?;
+        let shards = Shards::open(&dir)?;
+        let (mut layouts, mut tensors) = (HashMap::new(), Vec::new());
+        for json in shards.tensors() {
+            let Some(name) = state_owner(json.name) else { continue };
+            let (layout, bytes) = FourBitLayout::read(name, json, &shards)?;
+            tensors.push(TensorInfo {
+                name: name.to_owned(),
+                shape: layout.shape().to_vec(),
+                dtype: layout.dtype().name().to_owned(),
+                quantization: Some(Quantization::FourBit(layout.config())),
+                bytes,
+            });
+            if layouts.insert(name.to_owned(), layout).is_some() {
+                return Err(json.malformed("has two quantization states").in_tensor(name));
+            }
+        }
+        for raw in shards.tensors().filter(|raw| !belongs_to(&layouts, raw.name)) {
+            check_not_packed(raw, &shards, declares_four_bit(&config))?;
+            tensors.push(TensorInfo {
+                name: raw.name.to_owned(),
+                shape: raw.shape.to_vec(),
+                dtype: torch_name(raw.dtype),
+                quantization: None,
+                bytes: raw.bytes.len() as u64,
+            });
+        }
+        tensors.sort_by_cached_key(|tensor| natural_key(&tensor.name));
+        Ok(Self { dir, config, shards, layouts, tensors })
+    }
+
+    /// The folder that was opened.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// The object in `config.json`.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    /// The size of the weight files together.
+    pub fn bytes(&self) -> u64 {
+        self.shards.files().iter().map(|file| file.size()).sum()
+    }
+
+    /// Every tensor, by name, with layer 2 before layer 10.
+    pub fn tensors(&self) -> &[TensorInfo] {
+        &self.tensors
+    }
+
+    /// Whether [`tensors`](Self::tensors) lists `name`.
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensor(name).is_ok()
+    }
+
+    /// Describes one tensor.
+    pub fn tensor(&self, name: &str) -> Result<&TensorInfo> {
+        let key = natural_key(name);
+        let found = self.tensors.binary_search_by(|tensor| natural_key(&tensor.name).cmp(&key));
+        found.map(|position| &self.tensors[position]).map_err(|_| {
+            Error::new(ErrorKind::MissingTensor, &self.dir, "not in the checkpoint").in_tensor(name)
+        })
+    }
+
+    /// A tensor's values in row-major order, decoded if it is quantized. They must be finite.
+    pub fn floats<T: Float>(&self, name: &str) -> Result<Vec<T>> {
+        let tensor = self.tensor(name)?;
+        let values = match tensor.quantization {
+            Some(_) => self.values(name, &Device::cpu())?,
+            None => Values::plain(self.raw(name)?)?,
+        };
+        values.to_vec(tensor.shape.iter().product())
+    }
+
+    /// Loads a tensor onto `device`.
+    ///
+    /// A quantized tensor is loaded as it is stored. A float one is quantized if `quantization` is
+    /// given, in the layout that it has in the file. Values and scales must be finite.
+    pub fn weight(
+        &self,
+        name: &str,
+        device: &Device,
+        quantization: Option<Quantization>,
+    ) -> Result<Weight> {
+        let shape = &self.tensor(name)?.shape[..];
+        if let Some(layout) = self.layouts.get(name) {
+            return self.four_bit(name, layout, device).map(Weight::FourBit);
+        }
+        let source = self.values(name, device)?;
+        let weight = with_float!(source.dtype(), T => {
+            let values = source.to_vec::<T>(shape.iter().product())?;
+            match quantization {
+                None => FloatTensor::new(device, &values, shape).map(Weight::Float),
+                Some(Quantization::FourBit(config)) => {
+                    Tensor4bit::quantize(device, &values, shape, config).map(Weight::FourBit)
+                }
+            }
+        });
+        weight.map_err(|error| self.error(ErrorKind::Device, name, error))
+    }
+
+    /// Reads all of a tensor, and refuses it if any value is NaN or infinite.
+    ///
+    /// Scalars and masks pass as they are, since models keep infinite bounds in them.
+    pub fn verify(&self, name: &str, device: &Device) -> Result<()> {
+        let tensor @ TensorInfo { shape, quantization, .. } = self.tensor(name)?;
+        if quantization.is_none() && !self.is_float_weight(tensor) {
+            return Ok(());
+        }
+        let (values, len) = (self.values(name, device)?, shape.iter().product::<usize>());
+        with_float!(values.dtype(), T => {
+            let mut buffer = bytemuck::zeroed_vec::<T>(len.min(VERIFY_CHUNK));
+            let mut starts = (0..len).step_by(VERIFY_CHUNK);
+            starts.try_for_each(|at| values.read(at, &mut buffer[..VERIFY_CHUNK.min(len - at)]))
+        })
+    }
+
+    pub(crate) fn values(&self, name: &str, device: &Device) -> Result<Values<'_>> {
+        let raw = self.raw(name)?;
+        match self.layouts.get(name) {
+            None => Values::plain(raw),
+            Some(layout) => {
+                Ok(Values::quantized(raw, self.four_bit(name, layout, device)?, layout.dtype()))
+            }
+        }
+    }
+
+    fn four_bit(&self, name: &str, layout: &FourBitLayout, device: &Device) -> Result<Tensor4bit> {
+        Tensor4bit::from_parts(device, layout.load(&self.shards)?)
+            .map_err(|error| self.error(ErrorKind::Device, name, error))
+    }
+
+    /// What the file holds under exactly this key.
+    pub(crate) fn raw(&self, name: &str) -> Result<RawTensor<'_>> {
+        let missing = || self.error(ErrorKind::MissingTensor, name, "not in the checkpoint");
+        self.shards.get(name).ok_or_else(missing)
+    }
+
+    /// Whether the tensor is stored as floats, and is neither a scalar nor a mask.
+    pub(crate) fn is_float_weight(&self, tensor: &TensorInfo) -> bool {
+        let holds_floats = self.shards.get(&tensor.name).is_some_and(|raw| is_float(raw.dtype));
+        holds_floats && !tensor.shape.is_empty() && !tensor.name.ends_with("mask")
+    }
+
+    /// The type that a quantized tensor had before.
+    pub(crate) fn quantized_dtype(&self, name: &str) -> Option<DType> {
+        self.layouts.get(name).map(FourBitLayout::dtype)
+    }
+
+    pub(crate) fn same_values(&self, first: &str, second: &str) -> bool {
+        let contents = |name| self.shards.get(name).map(|raw| (raw.dtype, raw.shape, raw.bytes));
+        contents(first) == contents(second)
+    }
+
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    pub(crate) fn source_files(&self) -> Vec<PathBuf> {
+        let weights = self.shards.files().iter().map(|file| file.path().to_owned());
+        weights.chain([self.file(CONFIG_FILE)]).collect()
+    }
+
+    /// An error that names the tensor and the file that holds it.
+    pub(crate) fn error(&self, kind: ErrorKind, name: &str, cause: impl Display) -> Error {
+        let path = self.shards.get(name).map_or(&*self.dir, |raw| raw.path);
+        Error::new(kind, path, cause).in_tensor(name)
+    }
+}
+
+fn belongs_to(layouts: &HashMap<String, FourBitLayout>, key: &str) -> bool {
+    let owners = [Some(key), state_owner(key), part_owner(key)];
+    owners.into_iter().flatten().any(|owner| layouts.contains_key(owner))
+}
+
+/// Packed codes that lost their state must not pass for an ordinary tensor.
+fn check_not_packed(raw: RawTensor<'_>, shards: &Shards, four_bit_model: bool) -> Result<()> {
+    let looks_packed =
+        raw.dtype == Dtype::U8 && raw.name.ends_with(".weight") && matches!(raw.shape, [_, 1]);
+    let owner = match part_owner(raw.name) {
+        Some(owner) if four_bit_model || shards.get(owner).is_some() => owner,
+        _ if four_bit_model && looks_packed => raw.name,
+        _ => return Ok(()),
+    };
+    let cause = format!("holds 4-bit codes, but the key `{owner}.quant_state.*` is missing");
+    Err(raw.error(ErrorKind::MissingTensor, cause).in_tensor(owner))
+}
+
+/// Orders dotted names with numbers by size. Different names have different keys.
+fn natural_key(name: &str) -> Vec<(Option<u64>, String)> {
+    let key = |part: &str| (part.parse().ok(), part.to_owned());
+    name.split('.').map(key).collect()
+}
+
+fn torch_name(dtype: Dtype) -> String {
+    let name = dtype.to_string().to_lowercase();
+    let kinds = [("bf", "bfloat"), ("f", "float"), ("i", "int"), ("u", "uint"), ("c", "complex")];
+    let spelled = |(short, long)| Some(format!("{long}{}", name.strip_prefix::<&str>(short)?));
+    kinds.into_iter().find_map(spelled).unwrap_or(name)
+}

@@ -1,0 +1,93 @@
+//! Text and JSON files, however an editor saved them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use super::{Error, ErrorKind, Result};
+
+/// The largest file that [`read_text`] and [`read_json`] accept, in bytes.
+pub const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// The deepest nesting of arrays and objects that any JSON may have.
+pub const MAX_JSON_DEPTH: usize = 64;
+
+/// Reads UTF-8 text, or UTF-16 with a byte-order mark. Drops the mark and turns CRLF into LF.
+pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
+    let path = path.as_ref();
+    let too_large = || {
+        let cause = format!("larger than the limit of {MAX_TEXT_BYTES} bytes for a text file");
+        Error::new(ErrorKind::TooLarge, path, cause)
+    };
+    let file = File::open(path).map_err(Error::io(path))?;
+    let length = file.metadata().map_err(Error::io(path))?.len();
+    if length > MAX_TEXT_BYTES {
+        return Err(too_large());
+    }
+    // A pipe has no length to check beforehand.
+    let mut bytes = Vec::with_capacity(length as usize);
+    file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(too_large());
+    }
+    let text = decode(bytes).map_err(|cause| Error::malformed(path, cause))?;
+    Ok(if text.contains("\r\n") { text.replace("\r\n", "\n") } else { text })
+}
+
+/// Reads a JSON file, in any form that [`read_text`] accepts.
+pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
+    let path = path.as_ref();
+    parse_json(read_text(path)?.as_bytes(), path, "JSON")
+}
+
+/// Parses JSON found in the file at `path`. Messages call it `what`.
+pub(super) fn parse_json<T: DeserializeOwned>(json: &[u8], path: &Path, what: &str) -> Result<T> {
+    if nests_too_deep(json) {
+        let cause = format!("the {what} is nested deeper than the limit of {MAX_JSON_DEPTH}");
+        return Err(Error::new(ErrorKind::TooLarge, path, cause));
+    }
+    serde_json::from_slice(json)
+        .map_err(|error| Error::malformed(path, format!("invalid {what}: {error}")))
+}
+
+/// The parser's own limit does not apply to values that it skips.
+fn nests_too_deep(json: &[u8]) -> bool {
+    let (mut depth, mut in_string) = (0usize, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'\\', true) => drop(bytes.next()),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) if depth == MAX_JSON_DEPTH => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
+}
+
+fn decode(mut bytes: Vec<u8>) -> Result<String, String> {
+    match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => return decode_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => return decode_utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
+        _ => {}
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
+        format!("line {line} is not UTF-8; save the file as UTF-8")
+    })
+}
+
+fn decode_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let text = char::decode_utf16(pairs.iter().map(|&pair| unit(pair))).collect();
+    match (text, odd_byte) {
+        (Ok(text), []) => Ok(text),
+        _ => Err("starts with a UTF-16 byte-order mark but is not valid UTF-16".to_owned()),
+    }
+}

@@ -1,0 +1,66 @@
+//! Measures how far quantization moves a tensor, in the one pass that quantizes it.
+//!
+//! Double quantization changes the scales only after the last chunk. With a block's values at
+//! `s * (t + e)`, where `t` are its table entries, a stored scale of `s + d` leaves the squared
+//! error `s² Σe² - 2 s d Σet + d² Σt²`. Two sums per block are therefore enough to keep.
+
+/// Independent sums, so that the loop vectorizes.
+const LANES: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Distortion {
+    squared_error: f64,
+    squared_norm: f64,
+    /// `Σet` and `Σt²` of each block, if its scale is going to change.
+    blocks: Option<Vec<[f32; 2]>>,
+}
+
+impl Distortion {
+    pub fn new(scales_will_change: bool, blocks: usize) -> Self {
+        Self { blocks: scales_will_change.then(|| Vec::with_capacity(blocks)), ..Self::default() }
+    }
+
+    pub fn add_block(&mut self, original: &[f32], decoded: &[f32], scale: f32) {
+        // Working in units of the scale keeps the squares within f32's range.
+        let unit = scale.max(f32::MIN_POSITIVE);
+        let mut sums = [[0f32; LANES]; 3];
+        let mut add = |lane: usize, x: f32, y: f32| {
+            let (e, t) = ((x - y) / unit, y / unit);
+            sums[0][lane] += e * e;
+            sums[1][lane] += e * t;
+            sums[2][lane] += t * t;
+        };
+        let (xs, x_rest) = original.as_chunks::<LANES>();
+        let (ys, y_rest) = decoded.as_chunks::<LANES>();
+        for (x, y) in xs.iter().zip(ys) {
+            (0..LANES).for_each(|lane| add(lane, x[lane], y[lane]));
+        }
+        x_rest.iter().zip(y_rest).for_each(|(&x, &y)| add(0, x, y));
+        let [ee, et, tt] = sums.map(|lanes| lanes.iter().sum::<f32>());
+        let square = f64::from(unit).powi(2);
+        self.squared_error += square * f64::from(ee);
+        self.squared_norm += square * f64::from(ee + 2.0 * et + tt);
+        if let Some(blocks) = &mut self.blocks {
+            blocks.push([et, tt]);
+        }
+    }
+
+    /// Accounts for storing the scales `stored` in place of `exact`.
+    pub fn change_scales(&mut self, exact: &[f32], stored: &[f32]) {
+        let blocks = self.blocks.take().unwrap_or_default();
+        for ((&exact, &stored), sums) in exact.iter().zip(stored).zip(blocks) {
+            let (s, [et, tt]) = (f64::from(exact), sums.map(f64::from));
+            let d = f64::from(stored) - s;
+            self.squared_error += d * d * tt - 2.0 * s * d * et;
+        }
+    }
+
+    /// The L2 norm of the error over that of the tensor, and 0 for a tensor of zeros.
+    pub fn relative(&self) -> f64 {
+        if self.squared_norm > 0.0 {
+            (self.squared_error.max(0.0) / self.squared_norm).sqrt()
+        } else {
+            0.0
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Turns a float checkpoint into a quantized one, and back, a chunk at a time.
+//!
+//! The output is a folder that transformers loads. It appears complete or not at all.
+//!
+//! ```no_run
+//! use bnb::checkpoint::Checkpoint;
+//! use bnb::convert::{self, QuantizeOptions};
+//! use bnb::{Config4bit, Device, QuantType, Quantization};
+//!
+//! let input = Checkpoint::open("SmolLM2-135M-Instruct")?;
+//! let options = QuantizeOptions::new(Quantization::FourBit(Config4bit::new(QuantType::Nf4)));
+//! let report = convert::quantize(&input, "smol-nf4", &Device::cpu(), &options, |_| {})?;
+//! println!("{} bytes became {}", report.bytes_in, report.bytes_out);
+//! # Ok::<(), bnb::checkpoint::Error>(())
+//! ```
+
+mod architecture;
+mod dequantize;
+mod distortion;
+mod folder;
+mod options;
+mod quantize;
+mod report;
+mod select;
+mod stream;
+
+pub use dequantize::dequantize;
+pub use options::{DequantizeOptions, OutputOptions, QuantizeOptions};
+pub use quantize::quantize;
+pub use report::{FloatReason, OmitReason, Outcome, Progress, Report, TensorReport, Warning};

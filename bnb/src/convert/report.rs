@@ -1,0 +1,160 @@
+//! What a conversion tells its caller.
+
+use std::fmt;
+
+/// How far a conversion has come, in bytes of the tensors that it reads.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The tensor being converted.
+    pub tensor: &'a str,
+    /// The bytes done so far.
+    pub done: u64,
+    /// The bytes in all.
+    pub total: u64,
+}
+
+/// What a conversion did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The size of the input's weight files.
+    pub bytes_in: u64,
+    /// The size of the output's weight files.
+    pub bytes_out: u64,
+    /// One entry per tensor of the input.
+    pub tensors: Vec<TensorReport>,
+    /// What the user should know before relying on the output.
+    pub warnings: Vec<Warning>,
+}
+
+/// What became of one tensor.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TensorReport {
+    /// Its name in the output.
+    pub name: String,
+    /// Its shape in the output.
+    pub shape: Vec<usize>,
+    /// Its size in the input, with any scales and tables.
+    pub bytes_in: u64,
+    /// Its size in the output, likewise.
+    pub bytes_out: u64,
+    /// What was done with it.
+    pub outcome: Outcome,
+}
+
+/// What was done with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It was quantized.
+    #[non_exhaustive]
+    Quantized {
+        /// The L2 norm of the change, over that of the tensor. Includes double quantization.
+        relative_error: f64,
+    },
+    /// Quantizing left it as it was.
+    Float(FloatReason),
+    /// It is not in the output.
+    Omitted(OmitReason),
+    /// It was decoded to floats.
+    Dequantized,
+    /// Dequantizing copied it, in the float type asked for if there was one.
+    Copied,
+}
+
+/// Why a tensor was not quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FloatReason {
+    /// It is a bias, a norm, a buffer or anything else that is no linear layer's matrix.
+    NotLinear,
+    /// It is an embedding table.
+    Embedding,
+    /// It is the model's last layer.
+    OutputHead,
+    /// It belongs to a mixture of experts, stored per expert or fused.
+    Expert,
+    /// It chooses among experts.
+    Router,
+    /// The architecture demands float for it.
+    Architecture,
+    /// The options skip it.
+    Skipped,
+    /// The options name other tensors.
+    NotSelected,
+}
+
+/// Why a tensor is not in the output. transformers would not save it either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OmitReason {
+    /// It is a copy of the embedding that it is tied to.
+    TiedHead,
+    /// It is a buffer that transformers now computes.
+    ObsoleteBuffer,
+}
+
+/// A way in which a sound output may disappoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Warning {
+    /// Double quantization made scales negative, which negates every weight in their blocks.
+    #[non_exhaustive]
+    SignFlips {
+        /// The tensor's name.
+        tensor: String,
+        /// How many of its blocks flipped.
+        blocks: usize,
+    },
+    /// Experts were left in float.
+    #[non_exhaustive]
+    ExpertsInFloat {
+        /// How many tensors.
+        tensors: usize,
+        /// Their share of the input's bytes.
+        percent: u64,
+    },
+}
+
+impl fmt::Display for FloatReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotLinear => "not a linear layer's matrix",
+            Self::Embedding => "embedding",
+            Self::OutputHead => "output head",
+            Self::Expert => "expert",
+            Self::Router => "expert router",
+            Self::Architecture => "the architecture needs it in float",
+            Self::Skipped => "skipped on request",
+            Self::NotSelected => "not selected",
+        })
+    }
+}
+
+impl fmt::Display for OmitReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::TiedHead => "tied to the embedding",
+            Self::ObsoleteBuffer => "obsolete buffer",
+        })
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SignFlips { tensor, blocks } => write!(
+                f,
+                "tensor `{tensor}`: double quantization flips the sign of the weights in {blocks} \
+                 of its blocks; plain quantization does not"
+            ),
+            Self::ExpertsInFloat { tensors, percent } => write!(
+                f,
+                "{tensors} expert tensors, {percent}% of the model's bytes, stay in float: \
+                 transformers fuses experts as it loads them, and cannot load those quantized"
+            ),
+        }
+    }
+}
