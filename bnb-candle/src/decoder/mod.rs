@@ -1,0 +1,125 @@
+//! A decoder for the Llama family, on plain `f32` slices.
+
+mod attend;
+mod block;
+mod cache;
+mod config;
+mod loader;
+mod norm;
+mod projection;
+mod rope;
+mod sampler;
+mod session;
+
+use bnb::checkpoint::Checkpoint;
+use bnb::{Device, Linear, Precision, Quantization, Weight};
+
+use self::block::Block;
+use self::config::Config;
+use self::loader::Loader;
+use self::norm::Norm;
+use self::rope::Angles;
+pub use self::sampler::Sampler;
+pub use self::session::Session;
+use crate::Result;
+use crate::kernels::Host;
+
+/// How to load a [`Decoder`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DecoderOptions {
+    /// Quantizes the blocks' linear layers while loading. By default they stay as stored.
+    pub quantization: Option<Quantization>,
+    /// The arithmetic of the linear layers: [`Precision::Fast`] by default. The rest is `f32`.
+    pub precision: Precision,
+}
+
+impl Default for DecoderOptions {
+    fn default() -> Self {
+        Self { quantization: None, precision: Precision::Fast }
+    }
+}
+
+/// The weights of a Llama, Mistral, Qwen2 or Qwen3 language model. A [`Session`] runs them.
+///
+/// ```
+/// use bnb::{Device, checkpoint::Checkpoint};
+/// use bnb_candle::{Decoder, DecoderOptions, Sampler, Session};
+///
+/// let checkpoint = Checkpoint::open("tests/fixtures/llama-nf4")?;
+/// let decoder = Decoder::load(&checkpoint, &Device::cpu(), &DecoderOptions::default())?;
+/// let mut session = Session::new(&decoder, 32)?;
+/// let mut sampler = Sampler::greedy();
+/// let mut token = sampler.sample(session.feed(&[256, 39, 72])?)?;
+/// for _ in 0..8 {
+///     token = sampler.sample(session.feed(&[token])?)?;
+/// }
+/// assert_eq!(session.position(), 11);
+/// # Ok::<(), bnb_candle::Error>(())
+/// ```
+pub struct Decoder {
+    config: Config,
+    host: Host,
+    embedding: Weight,
+    angles: Angles,
+    blocks: Vec<Block>,
+    norm: Norm,
+    head: Linear,
+}
+
+impl Decoder {
+    /// Loads a float or a quantized checkpoint onto `device`.
+    pub fn load(
+        checkpoint: &Checkpoint,
+        device: &Device,
+        options: &DecoderOptions,
+    ) -> Result<Self> {
+        Self::load_with_progress(checkpoint, device, options, &mut |_, _| {})
+    }
+
+    /// Loads like [`Decoder::load`], and tells `progress` the blocks done and their total.
+    pub fn load_with_progress(
+        checkpoint: &Checkpoint,
+        device: &Device,
+        options: &DecoderOptions,
+        progress: &mut dyn FnMut(usize, usize),
+    ) -> Result<Self> {
+        let _span = tracing::debug_span!("load_decoder").entered();
+        let config = Config::parse(checkpoint.config())?;
+        let (quantization, norm_epsilon) = (options.quantization, config.norm_epsilon);
+        let loader = Loader { checkpoint, device, quantization, norm_epsilon };
+
+        let table = [config.vocabulary, config.hidden];
+        let embedding = loader.weight("model.embed_tokens", table, None)?;
+        // As in transformers, a stored head wins over a configuration that says it is tied.
+        let head = if config.tied_head && !checkpoint.contains("lm_head.weight") {
+            embedding.clone()
+        } else {
+            loader.weight("lm_head", table, None)?
+        };
+        let mut blocks = Vec::new();
+        for index in 0..config.windows.len() {
+            blocks.push(Block::load(&loader, &config, index)?);
+            progress(blocks.len(), config.windows.len());
+        }
+        Ok(Self {
+            host: Host::new(device, options.precision),
+            embedding,
+            angles: config.rope.angles(config.heads.dim),
+            blocks,
+            norm: loader.norm("model.norm", config.hidden)?,
+            head: Linear::new(head, None)?,
+            config,
+        })
+    }
+
+    /// The most tokens that one sequence can hold.
+    pub fn context_length(&self) -> usize {
+        self.config.context_length
+    }
+
+    /// The number of logits per token.
+    pub fn vocabulary(&self) -> usize {
+        self.config.vocabulary
+    }
+}

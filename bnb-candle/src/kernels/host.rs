@@ -1,0 +1,69 @@
+//! The threads and instructions that the decoder's own kernels run on.
+
+use std::sync::{Mutex, PoisonError};
+
+use bnb::{Device, Precision};
+use pulp::Arch;
+
+/// Fewer floats than this are not worth handing to another thread.
+const FLOATS_PER_TASK: usize = 8192;
+
+/// How a decoder computes.
+pub struct Host {
+    device: Device,
+    pub arch: Arch,
+    pub precision: Precision,
+}
+
+impl Host {
+    pub fn new(device: &Device, precision: Precision) -> Self {
+        // The setting that narrows the device's kernels narrows these too.
+        let arch = match std::env::var("BNB_CPU_KERNELS").as_deref() {
+            Ok("portable") => Arch::Scalar,
+            Ok("avx2") => avx2().unwrap_or(Arch::Scalar),
+            _ => Arch::new(),
+        };
+        Self { device: device.clone(), arch, precision }
+    }
+
+    /// Runs `work` on each item, in any order, on the device's threads.
+    pub fn for_each<I>(&self, items: I, work: impl Fn(I::Item) + Sync)
+    where
+        I: ExactSizeIterator + Send,
+    {
+        let tasks = items.len();
+        if tasks < 2 {
+            return items.for_each(work);
+        }
+        let items = Mutex::new(items);
+        self.device.executor().run(tasks, &|_| {
+            let item = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+            item.into_iter().for_each(&work);
+        });
+    }
+
+    /// Runs `work` on each row of `matrix`, with the row's index.
+    pub fn for_each_row(
+        &self,
+        matrix: &mut [f32],
+        width: usize,
+        work: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        let rows_per_task = FLOATS_PER_TASK.div_ceil(width);
+        self.for_each(matrix.chunks_mut(rows_per_task * width).enumerate(), |(task, rows)| {
+            for (index, row) in rows.chunks_exact_mut(width).enumerate() {
+                work(task * rows_per_task + index, row);
+            }
+        });
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(super) fn avx2() -> Option<Arch> {
+    pulp::x86::V3::try_new().map(Arch::V3)
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn avx2() -> Option<Arch> {
+    None
+}

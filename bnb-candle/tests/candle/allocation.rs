@@ -1,0 +1,42 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use bnb::{Device, DeviceOptions};
+use bnb_candle::{DecoderOptions, Sampler, Session};
+
+use crate::support::load;
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: every call goes to the system allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's guarantees are the ones that `System` needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: `pointer` came from `System` with this layout.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[test]
+fn decoding_does_not_allocate() {
+    let device = Device::open(&DeviceOptions::new().with_choice("cpu").with_threads(1)).unwrap();
+    let decoder = load("llama-nf4", &device, &DecoderOptions::default());
+    let mut session = Session::new(&decoder, 160).unwrap();
+    let mut sampler = Sampler::random(0.8, 0.9, 1).unwrap();
+    let mut token = sampler.sample(session.feed(&[1]).unwrap()).unwrap();
+    let before = ALLOCATIONS.get();
+    while session.position() < 160 {
+        token = sampler.sample(session.feed(&[token]).unwrap()).unwrap();
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+}

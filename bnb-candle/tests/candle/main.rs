@@ -1,0 +1,7 @@
+//! The candle layer against candle's own operations, and the decoder against transformers.
+
+mod allocation;
+mod config;
+mod decoder;
+mod linear;
+mod support;
