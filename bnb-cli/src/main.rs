@@ -1,2 +1,39 @@
-//! The `bnb` program.
-fn main() {}
+//! The `bnb` program: arguments, progress and output.
+
+mod chat;
+mod commands;
+#[cfg(feature = "download")]
+mod hub;
+mod language_model;
+mod model;
+mod options;
+mod output;
+mod progress;
+mod text_stream;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Quantize, inspect and run language models in the formats of bitsandbytes.
+#[derive(Parser)]
+#[command(name = "bnb", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+    #[command(flatten)]
+    shared: options::Shared,
+}
+
+fn main() -> ExitCode {
+    // On wrong usage, clap exits with status 2.
+    let cli = Cli::parse();
+    match cli.command.run(&cli.shared) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {}", output::describe(&error)));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A model's conventions for text: its chat template and the tokens that end an answer.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use bnb::checkpoint::{read_json, read_text};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
+use serde_json::{Map, Value, json};
+use tokenizers::Tokenizer;
+
+/// Far more steps than any real template takes, so that a runaway one ends.
+const TEMPLATE_STEPS: u64 = 10_000_000;
+
+pub struct Chat {
+    template: Option<String>,
+    /// `bos_token`, `eos_token` and the like, which templates use as variables.
+    special_tokens: Map<String, Value>,
+    end_tokens: Vec<u32>,
+}
+
+impl Chat {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let settings = optional_object(folder, "tokenizer_config.json")?;
+        let older = optional_object(folder, "special_tokens_map.json")?;
+        let special_tokens = older.iter().chain(&settings).filter_map(|(name, token)| {
+            let text = token.get("content").unwrap_or(token);
+            (name.ends_with("_token") && text.is_string()).then(|| (name.clone(), text.clone()))
+        });
+        Ok(Self {
+            template: template(folder, &settings)?,
+            special_tokens: special_tokens.collect(),
+            end_tokens: end_tokens(folder)?,
+        })
+    }
+
+    /// The tokens that end an answer.
+    pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+        let named = self.special_tokens.get("eos_token").and_then(Value::as_str);
+        self.end_tokens
+            .iter()
+            .copied()
+            .chain(named.and_then(|name| tokenizer.token_to_id(name)))
+            .collect()
+    }
+
+    /// The conversation up to where the answer begins, if the model has a template.
+    pub fn prompt(&self, system: Option<&str>, user: &str) -> Result<Option<String>> {
+        let Some(template) = &self.template else { return Ok(None) };
+        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", user)]);
+        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        let mut variables = self.special_tokens.clone();
+        variables.extend([
+            ("messages".into(), messages.collect()),
+            ("add_generation_prompt".into(), true.into()),
+            ("tools".into(), Value::Null),
+            ("documents".into(), Value::Null),
+        ]);
+        let prompt = render(template, &variables);
+        Ok(Some(prompt.context("the model's chat template failed (--raw runs without it)")?))
+    }
+}
+
+fn optional_object(folder: &Path, file: &str) -> Result<Map<String, Value>> {
+    let path = folder.join(file);
+    Ok(if path.exists() { read_json(path)? } else { Map::new() })
+}
+
+fn template(folder: &Path, settings: &Map<String, Value>) -> Result<Option<String>> {
+    let file = folder.join("chat_template.jinja");
+    if file.exists() {
+        return Ok(Some(read_text(file)?));
+    }
+    let older = optional_object(folder, "chat_template.json")?;
+    let template = match settings.get("chat_template").or(older.get("chat_template")) {
+        None | Some(Value::Null) => return Ok(None),
+        Some(Value::Array(named)) => {
+            named.iter().find(|entry| entry["name"] == "default").map(|entry| &entry["template"])
+        }
+        single => single,
+    };
+    let template = template.and_then(Value::as_str).map(str::to_owned);
+    Ok(Some(template.with_context(|| {
+        format!("{}: chat_template holds no default template", folder.display())
+    })?))
+}
+
+fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
+    for file in ["generation_config.json", "config.json"] {
+        let ids = match optional_object(folder, file)?.remove("eos_token_id") {
+            None | Some(Value::Null) => continue,
+            Some(Value::Array(ids)) => ids,
+            Some(id) => vec![id],
+        };
+        return serde_json::from_value(ids.into())
+            .map_err(|error| anyhow!("{}: eos_token_id: {error}", folder.join(file).display()));
+    }
+    Ok(Vec::new())
+}
+
+/// Renders with the settings, methods and functions that transformers gives a template.
+fn render(template: &str, variables: &Map<String, Value>) -> Result<String, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(TEMPLATE_STEPS));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", |message: String| -> Result<(), _> {
+        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", |format: &str| {
+        let mut now = String::new();
+        let written = write!(now, "{}", chrono::Local::now().format(format));
+        let invalid = |_| minijinja::Error::new(ErrorKind::InvalidOperation, "invalid date format");
+        written.map(|()| now).map_err(invalid)
+    });
+    environment.render_str(&without_generation_tags(template), Serde(variables))
+}
+
+/// `{% generation %}` only marks text for training. A block that changes nothing stands in for it.
+fn without_generation_tags(template: &str) -> String {
+    let tags = template.split_inclusive("%}").map(|piece| {
+        let Some((text, tag)) = piece.rsplit_once("{%") else { return piece.to_owned() };
+        match tag.trim_matches(|c: char| c.is_whitespace() || "+-%}".contains(c)) {
+            "generation" => format!("{text}{{%{}", tag.replace("generation", "if true")),
+            "endgeneration" => format!("{text}{{%{}", tag.replace("generation", "if")),
+            _ => piece.to_owned(),
+        }
+    });
+    tags.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rendered(template: &str) -> Result<String, minijinja::Error> {
+        render(template, json!({"messages": [{"content": " a<b> c "}]}).as_object().unwrap())
+    }
+
+    #[test]
+    fn templates_render_as_in_python() {
+        for (template, expected) in [
+            ("{{ messages[-1].content.strip().split(' ')[::-1] | join }}", "ca<b>"),
+            ("{{ messages[0]['content'].lstrip().startswith(('x', 'a')) | int }}", "1"),
+            ("  {% for i in range(9) %}\n{{ i }}{% break %}{% endfor %}\n", "0"),
+            ("{% set n = namespace(i=1) %}{% set n.i = 2 %}{{ n.i }}", "2"),
+            ("a {%- generation %}generation{% endgeneration -%} b", "agenerationb"),
+            ("{{ strftime_now('%Y') | length }}", "4"),
+        ] {
+            assert_eq!(rendered(template).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn templates_can_refuse_and_cannot_run_forever() {
+        let refusal = rendered("{{ raise_exception('no system role') }}").unwrap_err();
+        assert!(refusal.to_string().contains("no system role"));
+        let runaway =
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+        assert_eq!(rendered(runaway).unwrap_err().kind(), ErrorKind::OutOfFuel);
+    }
+}

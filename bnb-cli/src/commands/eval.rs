@@ -1,0 +1,97 @@
+//! `bnb eval`: a model's perplexity on a text.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use bnb::checkpoint::read_text;
+use bnb_candle::Session;
+use clap::builder::RangedU64ValueParser;
+use serde::Serialize;
+
+use crate::language_model::ModelArgs;
+use crate::options::Shared;
+use crate::{output, progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// A text file in UTF-8
+    #[arg(long, value_name = "FILE")]
+    text: PathBuf,
+    /// Tokens per window
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..))]
+    context: usize,
+    /// Score only the first N windows [default: every whole window]
+    #[arg(long, value_name = "N")]
+    windows: Option<NonZeroUsize>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    perplexity: f64,
+    /// The tokens that were predicted: all but the first of each window.
+    tokens: usize,
+    windows: usize,
+    context: usize,
+    tokens_per_second: f64,
+    device: String,
+}
+
+pub fn run(args: Args, shared: &Shared) -> Result<()> {
+    let text = read_text(&args.text)?;
+    let model = args.model.load(shared)?;
+    let (context, limit) = (args.context, model.decoder.context_length());
+    ensure!(context <= limit, "--context {context} is past the model's context of {limit} tokens");
+    let tokens = model.encode(&text, false)?;
+    let windows = count_windows(&args, tokens.len())?;
+
+    let mut session = Session::new(&model.decoder, context)?;
+    let bar = progress::steps("Scoring", windows as u64);
+    let started = Instant::now();
+    let (mut loss, mut predicted) = (0.0, 0);
+    for window in tokens.chunks_exact(context).take(windows) {
+        session.reset();
+        loss += session.loss(window)?;
+        predicted += context - 1;
+        bar.set_message(format!("(perplexity {:.3})", (loss / predicted as f64).exp()));
+        bar.inc(1);
+    }
+    bar.finish_and_clear();
+
+    let report = Report {
+        perplexity: (loss / predicted as f64).exp(),
+        tokens: predicted,
+        windows,
+        context,
+        tokens_per_second: predicted as f64 / started.elapsed().as_secs_f64(),
+        device: model.device.description(),
+    };
+    if shared.json {
+        return output::json(&report);
+    }
+    output::line(format_args!(
+        "Perplexity {:.3} over {predicted} predicted tokens ({windows} x {context})",
+        report.perplexity
+    ))?;
+    output::note(format_args!("{:.1} tokens/s on {}", report.tokens_per_second, report.device));
+    Ok(())
+}
+
+fn count_windows(args: &Args, tokens: usize) -> Result<usize> {
+    let (file, context) = (args.text.display(), args.context);
+    let whole = tokens / context;
+    ensure!(
+        whole > 0,
+        "{file} has {tokens} tokens, less than a window of {context}; lower --context"
+    );
+    let windows = args.windows.map_or(whole, NonZeroUsize::get);
+    ensure!(
+        windows <= whole,
+        "{file} has {tokens} tokens, enough for {whole} windows of {context} but not for {windows}"
+    );
+    Ok(windows)
+}

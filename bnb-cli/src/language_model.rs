@@ -1,0 +1,74 @@
+//! Opens a model with its tokenizer, for the commands that run one.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use bnb::checkpoint::{Checkpoint, read_text};
+use bnb::{BlockSize, Device};
+use bnb_candle::{Decoder, DecoderOptions};
+use tokenizers::Tokenizer;
+
+use crate::options::{QuantName, Shared};
+use crate::{model, progress};
+
+/// Which model to run, and in what form.
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A folder, or the name of a model on the Hugging Face Hub
+    model: PathBuf,
+    /// Quantize while loading [default: run the weights as they are stored]
+    #[arg(long, value_enum, value_name = "TYPE")]
+    quant: Option<QuantName>,
+    /// Quantize the block scales too
+    #[arg(long, requires = "quant")]
+    double_quant: bool,
+}
+
+pub struct LanguageModel {
+    pub folder: PathBuf,
+    pub device: Device,
+    pub decoder: Decoder,
+    pub tokenizer: Tokenizer,
+}
+
+impl ModelArgs {
+    pub fn load(&self, shared: &Shared) -> Result<LanguageModel> {
+        let device = shared.device()?;
+        let folder = model::resolve(&self.model)?;
+        let checkpoint = Checkpoint::open(&folder)?;
+        let mut options = DecoderOptions::default();
+        options.precision = shared.precision();
+        options.quantization =
+            self.quant.map(|name| name.quantization(BlockSize::DEFAULT, self.double_quant));
+
+        let bar = progress::steps("Loading", 1);
+        let mut report = |done, total| {
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+        };
+        let decoder = Decoder::load_with_progress(&checkpoint, &device, &options, &mut report)
+            .map_err(|error| match error {
+                bnb_candle::Error::Checkpoint(error) => error.into(),
+                error => anyhow!("{}: {error}", self.model.display()),
+            })?;
+        let tokenizer = read_tokenizer(&folder.join("tokenizer.json"))?;
+        Ok(LanguageModel { folder, device, decoder, tokenizer })
+    }
+}
+
+fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let tokenizer = read_text(path)?.parse().and_then(|mut tokenizer: Tokenizer| {
+        // Settings left over from training would silently cut or pad the text.
+        tokenizer.with_padding(None).with_truncation(None)?;
+        Ok(tokenizer)
+    });
+    tokenizer.map_err(|error| anyhow!("{}: {error}", path.display()))
+}
+
+impl LanguageModel {
+    /// The tokens of `text`, with those that the tokenizer adds around it if `special`.
+    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode_fast(text, special).map_err(anyhow::Error::from_boxed);
+        Ok(encoding.context("cannot tokenize the text")?.get_ids().to_vec())
+    }
+}

@@ -1,0 +1,51 @@
+//! Turns the `MODEL` argument into a folder.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+
+/// The folder that `model` names. A folder on disk wins over a Hub model of the same name.
+pub fn resolve(model: &Path) -> Result<PathBuf> {
+    if model.is_dir() {
+        return Ok(model.to_owned());
+    }
+    if model.exists() {
+        bail!("{} is a file; name the folder that holds config.json", model.display());
+    }
+    let name = model.to_str().filter(|name| is_hub_name(name));
+    let name = name.with_context(|| format!("there is no folder {}", model.display()))?;
+    download(name).with_context(|| format!("{name} is no folder here, and cannot be downloaded"))
+}
+
+#[cfg(feature = "download")]
+use crate::hub::download;
+
+#[cfg(not(feature = "download"))]
+fn download(_name: &str) -> Result<PathBuf> {
+    bail!("this build lacks the `download` feature")
+}
+
+/// Whether the Hub allows `name`, as `model` or `owner/model`.
+fn is_hub_name(name: &str) -> bool {
+    let is_part = |part: &str| {
+        !part.is_empty()
+            && !part.starts_with(['.', '-'])
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    name.splitn(2, '/').all(is_part)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_hub_name;
+
+    #[test]
+    fn paths_are_not_mistaken_for_hub_names() {
+        for name in ["gpt2", "Qwen/Qwen2.5-0.5B", "a_b/c-d"] {
+            assert!(is_hub_name(name), "{name}");
+        }
+        for path in ["", "./model", "../model", "/model", "a/b/c", "a/", "a/..", "~/m", r"a\b"] {
+            assert!(!is_hub_name(path), "{path}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Results go to standard output and everything else to standard error.
+//!
+//! `println!` panics when the reader has gone, so commands print through this module.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+/// The reader of standard output has left, as `head` does. That ends a command without a fault.
+#[derive(Debug)]
+pub struct ClosedPipe;
+
+impl Display for ClosedPipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+impl std::error::Error for ClosedPipe {}
+
+/// Writes to standard output at once.
+pub fn text(text: impl Display) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Writes a line to standard output.
+pub fn line(line: impl Display) -> Result<()> {
+    text(format_args!("{line}\n"))
+}
+
+/// Writes the one object that `--json` asks for.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    line(serde_json::to_string_pretty(value)?)
+}
+
+/// Writes a line to standard error.
+pub fn note(message: impl Display) {
+    // There is nowhere left to report a failure of standard error itself.
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// An error and its causes on one line, without the causes that a message already quotes.
+pub fn describe(error: &anyhow::Error) -> String {
+    error.chain().skip(1).fold(error.to_string(), |message, cause| {
+        let cause = cause.to_string();
+        if message.contains(&cause) { message } else { format!("{message}: {cause}") }
+    })
+}
+
+/// A size in decimal units, such as `269.03 MB`.
+pub fn bytes(count: u64) -> String {
+    indicatif::DecimalBytes(count).to_string()
+}
+
+/// The side of its column that a cell keeps to.
+#[derive(Clone, Copy)]
+pub enum Align {
+    Left,
+    Right,
+}
+
+/// Writes rows under their headings, each column as wide as its widest cell.
+pub fn table<const N: usize>(
+    columns: [(&str, Align); N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Result<()> {
+    let headings = columns.map(|(heading, _)| heading.to_owned());
+    let rows: Vec<_> = std::iter::once(headings).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
+    for row in &rows {
+        let cells: [String; N] = std::array::from_fn(|column| match columns[column].1 {
+            Align::Left => format!("{:<1$}", row[column], widths[column]),
+            Align::Right => format!("{:>1$}", row[column], widths[column]),
+        });
+        line(cells.join("  ").trim_end())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! Progress bars on standard error. They draw only on a terminal and vanish when dropped.
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// A bar that counts bytes.
+pub fn bytes(label: &str, total: u64) -> ProgressBar {
+    bar(label, total, "{decimal_bytes}/{decimal_total_bytes}")
+}
+
+/// A bar that counts steps.
+pub fn steps(label: &str, total: u64) -> ProgressBar {
+    bar(label, total, "{pos}/{len}")
+}
+
+fn bar(label: &str, total: u64, count: &str) -> ProgressBar {
+    let template = format!("{{prefix}} [{{bar:30}}] {count}, {{eta}} left {{wide_msg}}");
+    let style = ProgressStyle::with_template(&template).expect("the template is well formed");
+    ProgressBar::new(total).with_style(style.progress_chars("=> ")).with_prefix(label.to_owned())
+}

@@ -1,0 +1,135 @@
+//! Downloads from a stand-in for the Hub on a local port.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use serde_json::json;
+
+use crate::support::{Outcome, bnb, tiny_model};
+
+type Files = BTreeMap<String, Vec<u8>>;
+
+/// Serves `owner/tiny` to those who bring the token `key`.
+struct Hub {
+    address: String,
+    requested: Receiver<String>,
+}
+
+impl Hub {
+    fn serve(files: Files) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let (log, requested) = mpsc::channel();
+        std::thread::spawn(move || {
+            listener.incoming().for_each(|stream| respond(stream.unwrap(), &files, &log));
+        });
+        Self { address, requested }
+    }
+
+    fn generate(&self, home: &Path) -> Command {
+        let mut command = bnb(["generate", "owner/tiny", "--prompt", "Hi", "--max-tokens", "4"]);
+        command.env("HF_ENDPOINT", &self.address).env("HF_HOME", home).env("HF_TOKEN", "key");
+        for proxy in ["ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY"] {
+            command.env_remove(proxy).env_remove(proxy.to_lowercase());
+        }
+        command.env_remove("HF_HUB_OFFLINE");
+        command
+    }
+
+    fn requested(&self) -> Vec<String> {
+        self.requested.try_iter().collect()
+    }
+}
+
+fn respond(mut stream: TcpStream, files: &Files, log: &Sender<String>) {
+    let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+    let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+    let has = |header: &str| request.iter().any(|line| line.eq_ignore_ascii_case(header));
+    let path = request[0].split(' ').nth(1).unwrap();
+    let file = path.strip_prefix("/owner/tiny/resolve/main/");
+    log.send(file.unwrap_or("listing").to_owned()).unwrap();
+
+    let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
+    let listing = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into_bytes();
+    let whole = file.map_or(&listing, |file| &files[file]);
+    let (status, body) = match (has("authorization: bearer key"), has("range: bytes=0-0")) {
+        (false, _) => (401, &[][..]),
+        (true, true) => (206, &whole[..1]),
+        (true, false) => (200, &whole[..]),
+    };
+    let head = format!(
+        "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\nX-Repo-Commit: c0ffee\r\n\
+         Content-Range: bytes 0-0/{}\r\nETag: {}\r\n\r\n",
+        body.len(),
+        whole.len(),
+        file.unwrap_or("listing").replace('.', "-"),
+    );
+    stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+}
+
+fn llama() -> Files {
+    let files = fs::read_dir(tiny_model("llama")).unwrap().map(Result::unwrap);
+    files
+        .map(|file| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap()))
+        .collect()
+}
+
+/// The model with its weights in one shard, which the index calls `name`.
+fn sharded(name: &str) -> Files {
+    let mut files = llama();
+    let weights = files.remove("model.safetensors").unwrap();
+    let header = &weights[8..][..u64::from_le_bytes(weights[..8].try_into().unwrap()) as usize];
+    let mut tensors: serde_json::Map<_, _> = serde_json::from_slice(header).unwrap();
+    tensors.remove("__metadata__");
+    tensors.values_mut().for_each(|shard| *shard = json!(name));
+    let index = json!({"weight_map": tensors}).to_string().into_bytes();
+    files.extend([("model.safetensors.index.json".into(), index), (name.into(), weights)]);
+    files
+}
+
+#[test]
+fn only_the_needed_files_are_fetched_and_only_once() {
+    for mut files in [llama(), sharded("part.safetensors")] {
+        let needed: Vec<String> = files.keys().cloned().collect();
+        files.extend(["pytorch_model.bin", "other.safetensors"].map(|name| (name.into(), vec![0])));
+        let (hub, home) = (Hub::serve(files), tempfile::tempdir().unwrap());
+        let answer = hub.generate(home.path()).succeeds();
+        let mut fetched = hub.requested().split_off(1);
+        fetched.sort();
+        fetched.dedup();
+        assert_eq!(fetched, needed);
+        assert!(home.path().join("hub/models--owner--tiny/snapshots/c0ffee/config.json").exists());
+
+        assert_eq!(hub.generate(home.path()).succeeds(), answer);
+        assert_eq!(hub.requested(), ["listing"]);
+        assert_eq!(hub.generate(home.path()).env("HF_HUB_OFFLINE", "1").succeeds(), answer);
+        assert!(hub.requested().is_empty());
+        let (stdout, stderr) = hub.generate(home.path()).env("HF_TOKEN", "expired").exits(0);
+        assert!(stdout == answer && stderr.contains("Using the cached"), "{stderr}");
+    }
+}
+
+#[test]
+fn the_cache_may_be_a_relative_path() {
+    let (hub, home) = (Hub::serve(llama()), tempfile::tempdir().unwrap());
+    hub.generate(home.path()).current_dir(&home).env("HF_HUB_CACHE", "elsewhere").succeeds();
+    assert!(home.path().join("elsewhere/models--owner--tiny").exists());
+}
+
+#[test]
+fn failures_say_what_to_do() {
+    let home = tempfile::tempdir().unwrap();
+    let generate = |files| {
+        let hub = Hub::serve(files);
+        (hub.generate(home.path()), hub)
+    };
+    assert!(generate(llama()).0.env_remove("HF_TOKEN").fails().contains("HF_TOKEN"));
+    assert!(generate(llama()).0.env("HF_HUB_OFFLINE", "1").fails().contains("HF_HUB_OFFLINE"));
+    assert!(generate(Files::new()).0.fails().contains("neither model.safetensors"));
+    assert!(generate(sharded("../part.safetensors")).0.fails().contains("outside the model's"));
+}
