@@ -1,1 +1,25 @@
-//! bnb-core.
+//! The formats, validated operations and backend trait of bnb-rs, with a scalar reference.
+//!
+//! An [`Operation`] borrows [`View`]s of memory and checks them once. A [`Backend`] executes it,
+//! usually through a [`Queue`]. The [`Reference`] backend defines the answer that every other
+//! backend must give. Applications use the `bnb` crate instead of this one.
+
+mod backend;
+mod device;
+mod dtype;
+mod error;
+pub mod format;
+mod memory;
+pub mod ops;
+mod queue;
+pub mod reference;
+
+pub use backend::{Backend, Stream};
+pub use device::{DeviceId, DeviceKind};
+pub use dtype::{DType, Element, Float};
+pub use error::{Error, Result};
+pub use format::{BlockSize, QuantType};
+pub use memory::{Buffer, Floats, FloatsMut, Memory, View, ViewMut};
+pub use ops::{Operation, Precision};
+pub use queue::Queue;
+pub use reference::Reference;

@@ -1,1 +1,39 @@
-//! bnb.
+//! Quantized tensors, layers and checkpoints that match bitsandbytes byte for byte.
+//!
+//! ```
+//! use bnb::{Config4bit, Device, Linear, QuantType, Tensor4bit};
+//!
+//! let weights: Vec<f32> = (0..256 * 512).map(|i| (i as f32).sin()).collect();
+//! let config = Config4bit::new(QuantType::Nf4);
+//! let quantized = Tensor4bit::quantize(&Device::cpu(), &weights, &[256, 512], config)?;
+//! let layer = Linear::new(quantized, None)?;
+//!
+//! let output = layer.forward(&weights[..512])?;
+//! assert_eq!(output.len(), 256);
+//! assert!((output[0] - 256.0).abs() < 5.0); // the first row times itself
+//! # Ok::<(), bnb::Error>(())
+//! ```
+//!
+//! The default feature `cpu` adds the SIMD kernels and their threads. Without it the host runs a
+//! slow scalar reference.
+
+
+pub mod checkpoint;
+pub mod convert;
+mod device;
+mod discovery;
+mod linear;
+mod tensor;
+mod weight;
+
+pub use bnb_core::{
+    Backend, BlockSize, DType, DeviceId, DeviceKind, Error, Float, Precision, QuantType, Result,
+};
+#[cfg(feature = "cpu")]
+pub use bnb_cpu::Executor;
+pub use device::Device;
+pub use discovery::{BackendStatus, DeviceOptions, backends};
+pub use half::{bf16, f16};
+pub use linear::Linear;
+pub use tensor::{Config4bit, FloatTensor, NestedScales, Parts4bit, StoredScales, Tensor4bit};
+pub use weight::{Quantization, Weight};

@@ -1,0 +1,79 @@
+use std::fmt;
+
+use crate::{Buffer, DType, DeviceId, Error, Operation, Result, View, ViewMut};
+
+/// The ordered queue of a device on which work runs. The host ignores it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// The backend's default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// A stream that someone else made, such as PyTorch's current one.
+    ///
+    /// # Safety
+    /// `handle` must be a live stream of the device of every backend that is given it.
+    pub unsafe fn from_raw(handle: usize) -> Self {
+        Self(handle)
+    }
+
+    /// The driver's handle, or 0 for the default stream.
+    pub fn as_raw(self) -> usize {
+        self.0
+    }
+}
+
+/// Memory and kernels on one device. The provided methods suit a backend on the host.
+///
+/// New operations arrive as variants of [`Op`](crate::ops::Op), not as methods, so a backend
+/// written today keeps compiling and answers them with [`Op::unsupported`](crate::ops::Op::unsupported).
+pub trait Backend: Send + Sync + fmt::Debug {
+    /// The device whose memory the operations must use.
+    fn device(&self) -> DeviceId;
+
+    /// The hardware and kernels, for people.
+    fn description(&self) -> String;
+
+    /// Starts `operation` on `stream`, without allocating on the device or waiting for it.
+    ///
+    /// `workspace` is at least [`workspace_bytes`](Self::workspace_bytes) bytes with any contents,
+    /// aligned as [`allocate`](Self::allocate) aligns.
+    fn launch(
+        &self,
+        operation: Operation<'_>,
+        stream: Stream,
+        workspace: ViewMut<'_>,
+    ) -> Result<()>;
+
+    /// The scratch memory that `operation` needs.
+    fn workspace_bytes(&self, _operation: &Operation<'_>) -> usize {
+        0
+    }
+
+    /// `len` elements with unspecified values.
+    fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        Buffer::host(dtype, len)
+    }
+
+    /// Copies bytes between two views of one size, each on the host or on this device, after the
+    /// work already on `stream`. If either is on the host, the copy is complete on return.
+    fn copy(&self, source: View<'_>, target: ViewMut<'_>, _stream: Stream) -> Result<()> {
+        let source: &[u8] = source.cast(DType::U8)?.as_slice()?;
+        let target: &mut [u8] = target.cast(DType::U8)?.into_slice()?;
+        if source.len() != target.len() {
+            return Err(Error::Length {
+                what: "copy",
+                expected: source.len(),
+                actual: target.len(),
+            });
+        }
+        target.copy_from_slice(source);
+        Ok(())
+    }
+
+    /// Waits for the work on `stream`, and reports any failure of it.
+    fn synchronize(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+}

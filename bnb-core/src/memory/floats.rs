@@ -1,0 +1,67 @@
+use half::{bf16, f16};
+
+use crate::{DType, Result, View, ViewMut};
+
+/// A host slice of any float type.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the names are those of the element types")]
+pub enum Floats<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    BF16(&'a [bf16]),
+}
+
+/// A mutable host slice of any float type.
+#[derive(Debug)]
+#[allow(missing_docs, reason = "the names are those of the element types")]
+pub enum FloatsMut<'a> {
+    F32(&'a mut [f32]),
+    F16(&'a mut [f16]),
+    BF16(&'a mut [bf16]),
+}
+
+impl<'a> View<'a> {
+    /// The elements, if they are floats on the host.
+    pub fn floats(self) -> Result<Floats<'a>> {
+        Ok(match self.dtype() {
+            DType::F16 => Floats::F16(self.as_slice()?),
+            DType::BF16 => Floats::BF16(self.as_slice()?),
+            _ => Floats::F32(self.as_slice()?),
+        })
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// The elements, if they are floats on the host.
+    pub fn floats(self) -> Result<FloatsMut<'a>> {
+        Ok(match self.dtype() {
+            DType::F16 => FloatsMut::F16(self.into_slice()?),
+            DType::BF16 => FloatsMut::BF16(self.into_slice()?),
+            _ => FloatsMut::F32(self.into_slice()?),
+        })
+    }
+}
+
+impl Floats<'_> {
+    /// Element `index`, widened. Panics if it is out of range.
+    #[inline]
+    pub fn get(&self, index: usize) -> f32 {
+        match self {
+            Self::F32(values) => values[index],
+            Self::F16(values) => values[index].to_f32(),
+            Self::BF16(values) => values[index].to_f32(),
+        }
+    }
+}
+
+impl FloatsMut<'_> {
+    /// Rounds `value` into element `index`. Panics if it is out of range.
+    #[inline]
+    pub fn set(&mut self, index: usize, value: f32) {
+        match self {
+            Self::F32(values) => values[index] = value,
+            Self::F16(values) => values[index] = f16::from_f32(value),
+            Self::BF16(values) => values[index] = bf16::from_f32(value),
+        }
+    }
+}

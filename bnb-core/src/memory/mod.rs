@@ -1,0 +1,17 @@
+//! Owned and borrowed memory on any device. All of this crate's `unsafe` is here.
+
+mod buffer;
+mod floats;
+mod view;
+
+pub use buffer::{Buffer, Memory};
+pub use floats::{Floats, FloatsMut};
+pub use view::{View, ViewMut};
+
+use crate::{DType, Error, Result};
+
+fn byte_count(dtype: DType, len: usize) -> Result<usize> {
+    len.checked_mul(dtype.size())
+        .filter(|&bytes| isize::try_from(bytes).is_ok())
+        .ok_or(Error::Overflow { what: "buffer" })
+}

@@ -1,0 +1,129 @@
+use std::fmt;
+use std::str::FromStr;
+
+use super::check::{Check, area};
+use super::{Op, Operation, Stored};
+use crate::{DType, Error, Result, View, ViewMut};
+
+/// How much accuracy a matmul may trade for speed.
+///
+/// The errors are relative L2 errors against `f64` on Gaussian data, before the result is rounded
+/// to the output's type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// `f32` arithmetic: an error under 1e-5.
+    Strict,
+    /// May use 16-bit integers or matrix units: under 3e-4 on a CPU and 5e-3 on a GPU.
+    ///
+    /// A CPU rounds each group of 64 activations to integers under one scale, so an outlier costs
+    /// its neighbours accuracy. With `x` a group and `s` the scale of the weights that it meets, an
+    /// output differs from the exact one by at most the sum over groups of
+    /// `|s| * (sum|x| / 4096 + max|x| / 1000)`, plus the rounding that `Strict` has too.
+    Fast,
+}
+
+impl Precision {
+    /// `Fast` for 16-bit inputs, whose own rounding is the larger error, and `Strict` for `f32`.
+    pub fn default_for(input: DType) -> Self {
+        if input == DType::F32 { Self::Strict } else { Self::Fast }
+    }
+
+    /// `strict` or `fast`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Strict => "strict",
+            Self::Fast => "fast",
+        }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found =
+            [Self::Strict, Self::Fast].into_iter().find(|p| p.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| Error::invalid("precision", format!("{text:?} is not strict or fast")))
+    }
+}
+
+/// The sizes of a linear layer's product. The weight is `[out_features, in_features]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatmulShape {
+    /// Rows of activations.
+    pub rows: usize,
+    /// Rows of the weight.
+    pub out_features: usize,
+    /// Columns of the weight.
+    pub in_features: usize,
+}
+
+/// The arguments of [`Operation::matmul`] and [`Operation::matmul_transposed`].
+#[derive(Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the constructors describe them")]
+pub struct Matmul<'a> {
+    pub shape: MatmulShape,
+    pub input: View<'a>,
+    pub weight: Stored<'a>,
+    /// Always `None` in the transposed form.
+    pub bias: Option<View<'a>>,
+    pub output: ViewMut<'a>,
+    pub precision: Precision,
+}
+
+impl<'a> Operation<'a> {
+    /// A linear layer's forward pass: `output = input * weight^T + bias`.
+    ///
+    /// `input` is `[rows, in_features]` and `output` is `[rows, out_features]`. They and `bias` may
+    /// each have any float type. Sums are `f32`, rounded once to the output's type.
+    pub fn matmul(
+        shape: MatmulShape,
+        input: View<'a>,
+        weight: Stored<'a>,
+        bias: Option<View<'a>>,
+        output: ViewMut<'a>,
+        precision: Precision,
+    ) -> Result<Self> {
+        let op = Matmul { shape, input, weight, bias, output, precision };
+        op.check(shape.in_features, shape.out_features)?.accept(Op::Matmul(op))
+    }
+
+    /// A linear layer's backward pass: `output = input * weight`.
+    ///
+    /// `input` is `[rows, out_features]` and `output` is `[rows, in_features]`.
+    pub fn matmul_transposed(
+        shape: MatmulShape,
+        input: View<'a>,
+        weight: Stored<'a>,
+        output: ViewMut<'a>,
+        precision: Precision,
+    ) -> Result<Self> {
+        let op = Matmul { shape, input, weight, bias: None, output, precision };
+        op.check(shape.out_features, shape.in_features)?.accept(Op::MatmulTransposed(op))
+    }
+}
+
+impl Matmul<'_> {
+    fn check(&self, input_width: usize, output_width: usize) -> Result<Check> {
+        let MatmulShape { rows, out_features, in_features } = self.shape;
+        let check = self.weight.check()?;
+        let expected = area("weight", out_features, in_features)?;
+        if self.weight.len() != expected {
+            return Err(Error::Length { what: "weight", expected, actual: self.weight.len() });
+        }
+        check.floats("input", self.input, area("input", rows, input_width)?)?;
+        check.floats("output", self.output.as_view(), area("output", rows, output_width)?)?;
+        if let Some(bias) = self.bias {
+            check.floats("bias", bias, out_features)?;
+        }
+        Ok(check)
+    }
+}

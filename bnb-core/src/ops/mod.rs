@@ -1,0 +1,91 @@
+//! Operations on borrowed memory, checked once when they are built.
+//!
+//! Only the constructors of [`Operation`] can make one, so a backend may trust the types, lengths
+//! and device of everything in the [`Op`] that it takes out. Tensors are contiguous and row-major.
+
+mod blockwise;
+mod check;
+mod dequantize;
+mod matmul;
+mod quantize_4bit;
+mod stored;
+
+pub use blockwise::{DequantizeBlockwise, QuantizeBlockwise};
+pub use dequantize::Dequantize;
+pub use matmul::{Matmul, MatmulShape, Precision};
+pub use quantize_4bit::Quantize4bit;
+pub use stored::{Packed4bit, Scales, Stored};
+
+use crate::{DeviceId, Error};
+
+/// What an [`Operation`] does, with its arguments.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Op<'a> {
+    /// See [`Operation::quantize_4bit`].
+    Quantize4bit(Quantize4bit<'a>),
+    /// See [`Operation::dequantize`].
+    Dequantize(Dequantize<'a>),
+    /// See [`Operation::matmul`].
+    Matmul(Matmul<'a>),
+    /// See [`Operation::matmul_transposed`].
+    MatmulTransposed(Matmul<'a>),
+    /// See [`Operation::quantize_blockwise`].
+    QuantizeBlockwise(QuantizeBlockwise<'a>),
+    /// See [`Operation::dequantize_blockwise`].
+    DequantizeBlockwise(DequantizeBlockwise<'a>),
+}
+
+impl Op<'_> {
+    /// The operation's name in traces, errors and reports.
+    pub fn name(&self) -> &'static str {
+        let by_format = |stored: &Stored<'_>, four_bit, float| match stored {
+            Stored::FourBit(_) => four_bit,
+            Stored::Float(_) => float,
+        };
+        match self {
+            Self::Quantize4bit(_) => "quantize_4bit",
+            Self::Dequantize(op) => by_format(&op.source, "dequantize_4bit", "cast"),
+            Self::Matmul(op) => by_format(&op.weight, "matmul_4bit", "matmul_float"),
+            Self::MatmulTransposed(op) => {
+                by_format(&op.weight, "matmul_4bit_transposed", "matmul_float_transposed")
+            }
+            Self::QuantizeBlockwise(_) => "quantize_blockwise",
+            Self::DequantizeBlockwise(_) => "dequantize_blockwise",
+        }
+    }
+
+    /// The error with which a backend on `device` declines this operation.
+    pub fn unsupported(&self, device: DeviceId) -> Error {
+        Error::Unsupported { operation: self.name(), device }
+    }
+}
+
+/// An [`Op`] whose arguments agree with each other and share one device.
+#[derive(Debug)]
+pub struct Operation<'a> {
+    op: Op<'a>,
+    device: DeviceId,
+}
+
+impl<'a> Operation<'a> {
+    /// The arguments, to look at.
+    pub fn op(&self) -> &Op<'a> {
+        &self.op
+    }
+
+    /// The arguments, to execute.
+    pub fn into_op(self) -> Op<'a> {
+        self.op
+    }
+
+    /// The device that holds all of its memory.
+    pub fn device(&self) -> DeviceId {
+        self.device
+    }
+
+    /// See [`Op::name`].
+    pub fn name(&self) -> &'static str {
+        self.op.name()
+    }
+}

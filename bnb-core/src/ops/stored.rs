@@ -1,0 +1,127 @@
+use super::check::Check;
+use crate::format::NESTED_BLOCK;
+use crate::{BlockSize, DType, DeviceId, QuantType, Result, View};
+
+/// One scale for each block of a 4-bit tensor.
+#[derive(Clone, Copy, Debug)]
+pub enum Scales<'a> {
+    /// `f32` scales.
+    Plain(View<'a>),
+    /// Scale `i` is `map[codes[i]] * absmax[i / 256] + offset[0]`, rounded after each step.
+    Nested {
+        /// A `u8` for each block.
+        codes: View<'a>,
+        /// An `f32` for each 256 blocks.
+        absmax: View<'a>,
+        /// 256 `f32`s.
+        map: View<'a>,
+        /// One `f32`. It is a view so that nobody has to fetch it from a device.
+        offset: View<'a>,
+    },
+}
+
+/// A 4-bit tensor in the stored layout, whose parts agree with each other.
+///
+/// Value `i` is the high nibble of byte `i / 2` if `i` is even, else the low one. It decodes as
+/// `table[nibble] * scale[i / block_size]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Packed4bit<'a> {
+    quant_type: QuantType,
+    block_size: BlockSize,
+    len: usize,
+    packed: View<'a>,
+    scales: Scales<'a>,
+}
+
+impl<'a> Packed4bit<'a> {
+    /// Checks that `packed` and `scales` hold exactly `len` values.
+    pub fn new(
+        quant_type: QuantType,
+        block_size: BlockSize,
+        len: usize,
+        packed: View<'a>,
+        scales: Scales<'a>,
+    ) -> Result<Self> {
+        let check = Check(packed.device());
+        let blocks = block_size.count(len);
+        check.typed("packed codes", packed, DType::U8, len.div_ceil(2))?;
+        match scales {
+            Scales::Plain(absmax) => check.typed("absmax", absmax, DType::F32, blocks)?,
+            Scales::Nested { codes, absmax, map, offset } => {
+                check.typed("absmax", codes, DType::U8, blocks)?;
+                check.typed("nested absmax", absmax, DType::F32, blocks.div_ceil(NESTED_BLOCK))?;
+                check.typed("nested quant map", map, DType::F32, 256)?;
+                check.typed("nested offset", offset, DType::F32, 1)?;
+            }
+        }
+        Ok(Self { quant_type, block_size, len, packed, scales })
+    }
+
+    /// The meaning of the codes.
+    pub fn quant_type(&self) -> QuantType {
+        self.quant_type
+    }
+
+    /// How many values share a scale.
+    pub fn block_size(&self) -> BlockSize {
+        self.block_size
+    }
+
+    /// The codes, two to a byte.
+    pub fn packed(&self) -> View<'a> {
+        self.packed
+    }
+
+    /// The scales.
+    pub fn scales(&self) -> Scales<'a> {
+        self.scales
+    }
+}
+
+/// A flat sequence of values in any format that decodes to floats.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Stored<'a> {
+    /// NF4 or FP4.
+    FourBit(Packed4bit<'a>),
+    /// `f32`, `f16` or `bf16`.
+    Float(View<'a>),
+}
+
+impl<'a> From<Packed4bit<'a>> for Stored<'a> {
+    fn from(packed: Packed4bit<'a>) -> Self {
+        Self::FourBit(packed)
+    }
+}
+
+impl Stored<'_> {
+    /// The number of values.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::FourBit(packed) => packed.len,
+            Self::Float(view) => view.len(),
+        }
+    }
+
+    /// Whether there are no values.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where the values are.
+    pub fn device(&self) -> DeviceId {
+        match self {
+            Self::FourBit(packed) => packed.packed.device(),
+            Self::Float(view) => view.device(),
+        }
+    }
+
+    /// Starts the checks of an operation on these values.
+    pub(super) fn check(&self) -> Result<Check> {
+        let check = Check(self.device());
+        if let Self::Float(view) = *self {
+            check.floats("weight", view, view.len())?;
+        }
+        Ok(check)
+    }
+}

@@ -1,0 +1,37 @@
+//! Products summed in `f64`, which meets every [`Precision`](crate::Precision).
+
+use super::HostStored;
+use crate::ops::{Matmul, MatmulShape};
+use crate::{Result, View};
+
+pub(super) fn forward(op: Matmul<'_>) -> Result<()> {
+    let MatmulShape { out_features, in_features, .. } = op.shape;
+    product(op, in_features, out_features, |column, i| column * in_features + i)
+}
+
+pub(super) fn transposed(op: Matmul<'_>) -> Result<()> {
+    let MatmulShape { out_features, in_features, .. } = op.shape;
+    product(op, out_features, in_features, |column, i| i * in_features + column)
+}
+
+fn product(
+    op: Matmul<'_>,
+    depth: usize,
+    columns: usize,
+    weight_index: impl Fn(usize, usize) -> usize,
+) -> Result<()> {
+    let (input, weight) = (op.input.floats()?, HostStored::new(op.weight)?);
+    let bias = op.bias.map(View::floats).transpose()?;
+    let len = op.output.len();
+    let mut output = op.output.floats()?;
+    for at in 0..len {
+        let (row, column) = (at / columns, at % columns);
+        let mut sum = bias.map_or(0.0, |bias| f64::from(bias.get(column)));
+        for i in 0..depth {
+            sum += f64::from(input.get(row * depth + i))
+                * f64::from(weight.get(weight_index(column, i)));
+        }
+        output.set(at, sum as f32);
+    }
+    Ok(())
+}

@@ -1,0 +1,35 @@
+//! The scalar backend that defines every answer, written to be read rather than to be fast.
+
+mod matmul;
+mod quantize;
+mod stored;
+
+pub use stored::{Host4bit, HostScales, HostStored, code_map};
+
+use crate::ops::Op;
+use crate::{Backend, DeviceId, Operation, Result, Stream, ViewMut};
+
+/// The reference backend: one thread and no SIMD.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+impl Backend for Reference {
+    fn device(&self) -> DeviceId {
+        DeviceId::CPU
+    }
+
+    fn description(&self) -> String {
+        "scalar reference".into()
+    }
+
+    fn launch(&self, operation: Operation<'_>, _: Stream, _: ViewMut<'_>) -> Result<()> {
+        match operation.into_op() {
+            Op::Quantize4bit(op) => quantize::four_bit(op),
+            Op::QuantizeBlockwise(op) => quantize::blockwise(op),
+            Op::Dequantize(op) => stored::dequantize(op),
+            Op::DequantizeBlockwise(op) => stored::dequantize_blockwise(op),
+            Op::Matmul(op) => matmul::forward(op),
+            Op::MatmulTransposed(op) => matmul::transposed(op),
+        }
+    }
+}

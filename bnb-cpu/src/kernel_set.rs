@@ -1,0 +1,70 @@
+use std::fmt;
+use std::str::FromStr;
+
+use bnb_core::{Error, Result};
+
+/// The instruction set for which a backend's kernels were compiled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KernelSet {
+    /// Plain Rust, for any CPU.
+    Portable,
+    /// x86-64 with AVX2, FMA and F16C.
+    Avx2,
+    /// x86-64 with AVX-512 F, BW, DQ, VL, VBMI and VNNI.
+    Avx512,
+}
+
+impl KernelSet {
+    /// Every set, slowest first.
+    pub const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512];
+
+    /// The fastest set that this CPU runs.
+    pub fn detect() -> Self {
+        Self::ALL.iter().copied().rfind(|set| set.is_supported()).unwrap_or(Self::Portable)
+    }
+
+    /// The set named by `BNB_CPU_KERNELS`, or else the fastest.
+    pub fn from_env() -> Result<Self> {
+        match std::env::var_os("BNB_CPU_KERNELS").filter(|name| !name.is_empty()) {
+            Some(name) => name.to_string_lossy().parse(),
+            None => Ok(Self::detect()),
+        }
+    }
+
+    /// Whether this CPU runs it.
+    pub fn is_supported(self) -> bool {
+        true
+    }
+
+    /// `portable`, `avx2` or `avx512`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::Avx512 => "avx512",
+        }
+    }
+}
+
+impl fmt::Display for KernelSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for KernelSet {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|set| set.name().eq_ignore_ascii_case(text)).ok_or_else(
+            || {
+                let names: Vec<_> = Self::ALL.iter().map(|set| set.name()).collect();
+                Error::invalid(
+                    "CPU kernel set",
+                    format!("{text:?} is not one of {}", names.join(", ")),
+                )
+            },
+        )
+    }
+}

@@ -1,0 +1,127 @@
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bnb_core::{Backend, Buffer, DeviceId, Element, Error, Queue, Result, View, ViewMut};
+#[cfg(feature = "cpu")]
+use bnb_cpu::Executor;
+
+use crate::discovery::{self, DeviceOptions};
+
+/// Where tensors live and operations run. Clones share threads and scratch memory.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Arc<dyn Backend>,
+    host: discovery::Host,
+    /// One for each call that has ever been in flight at once, so that callers never wait.
+    idle: Mutex<Vec<Queue>>,
+}
+
+impl Device {
+    /// The host, with its fastest kernels and a thread for each core. It ignores the environment.
+    pub fn cpu() -> Self {
+        let host = discovery::Host::default();
+        Self::assemble(host.backend(), host)
+    }
+
+    /// Opens the device that `options` ask for, or says why it cannot be used.
+    pub fn open(options: &DeviceOptions) -> Result<Self> {
+        let (backend, host) = discovery::open(options)?;
+        Ok(Self::assemble(backend, host))
+    }
+
+    /// Wraps a backend of your own.
+    pub fn from_backend(backend: Arc<dyn Backend>) -> Self {
+        Self::assemble(backend, discovery::Host::default())
+    }
+
+    fn assemble(backend: Arc<dyn Backend>, host: discovery::Host) -> Self {
+        Self(Arc::new(Shared { backend, host, idle: Mutex::default() }))
+    }
+
+    /// Which device this is.
+    pub fn id(&self) -> DeviceId {
+        self.0.backend.device()
+    }
+
+    /// Its name, hardware and kernels, for people.
+    pub fn description(&self) -> String {
+        format!("{} ({})", self.id(), self.0.backend.description())
+    }
+
+    /// Its backend.
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.0.backend
+    }
+
+    /// The host threads. Run your own parallel work on them, or two pools will fight for the cores.
+    #[cfg(feature = "cpu")]
+    pub fn executor(&self) -> &dyn Executor {
+        &*self.0.host.executor
+    }
+
+    /// The host, on the same threads.
+    pub fn host(&self) -> Self {
+        match self.id() {
+            DeviceId::CPU => self.clone(),
+            _ => Self::assemble(self.0.host.backend(), self.0.host.clone()),
+        }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Queue>> {
+        self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn with_queue<R>(&self, work: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
+        let idle = self.idle().pop();
+        let mut queue = idle.unwrap_or_else(|| Queue::new(Arc::clone(&self.0.backend)));
+        let result = work(&mut queue);
+        self.idle().push(queue);
+        result
+    }
+
+    pub(crate) fn allocate<T: Element>(&self, len: usize) -> Result<Buffer> {
+        self.0.backend.allocate(T::DTYPE, len)
+    }
+
+    pub(crate) fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer> {
+        self.with_queue(|queue| queue.upload(values))
+    }
+
+    pub(crate) fn download<T: Element>(&self, buffer: &Buffer) -> Result<Vec<T>> {
+        self.with_queue(|queue| queue.download(buffer.view()))
+    }
+
+    /// Lends `work` host slices as views on this device: in place on the host, as copies elsewhere.
+    pub(crate) fn staged<I: Element, O: Element>(
+        &self,
+        input: &[I],
+        output: &mut [O],
+        work: impl FnOnce(&mut Queue, View<'_>, ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.with_queue(|queue| {
+            if self.id() == DeviceId::CPU {
+                return work(queue, View::new(input), ViewMut::new(output));
+            }
+            let (input, mut result) =
+                (queue.upload(input)?, queue.allocate(O::DTYPE, output.len())?);
+            work(queue, input.view(), result.view_mut())?;
+            queue.copy(result.view(), ViewMut::new(output))
+        })
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.description())
+    }
+}
+
+/// `len` zeros, or an error where `vec!` would abort.
+pub(crate) fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| Error::OutOfMemory {
+        device: DeviceId::CPU,
+        bytes: len.saturating_mul(T::DTYPE.size()),
+    })
+}

@@ -1,0 +1,23 @@
+//! Immutable tensors on a device. Clones share their memory.
+
+mod float;
+mod four_bit;
+mod parts;
+
+use bnb_core::{Error, Result};
+pub use float::FloatTensor;
+pub use four_bit::{Config4bit, Tensor4bit};
+pub use parts::{NestedScales, Parts4bit, StoredScales};
+
+/// The number of values in a tensor of this shape.
+pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
+    let product = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
+    product.ok_or(Error::Overflow { what: "shape" })
+}
+
+fn check_shape(shape: &[usize], actual: usize) -> Result<()> {
+    match element_count(shape)? {
+        expected if expected == actual => Ok(()),
+        expected => Err(Error::Length { what: "values", expected, actual }),
+    }
+}

@@ -1,0 +1,163 @@
+use bnb_core::ops::Stored;
+use bnb_core::{Error, Float, Operation, Result};
+
+use crate::device::zeros;
+use crate::{Config4bit, Device, FloatTensor, Parts4bit, StoredScales, Tensor4bit};
+
+/// A way to store weights in fewer bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// NF4 or FP4.
+    FourBit(Config4bit),
+}
+
+/// A tensor in any format. Clones share their memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Weight {
+    /// NF4 or FP4.
+    FourBit(Tensor4bit),
+    /// Not quantized.
+    Float(FloatTensor),
+}
+
+impl From<Tensor4bit> for Weight {
+    fn from(tensor: Tensor4bit) -> Self {
+        Self::FourBit(tensor)
+    }
+}
+
+impl From<FloatTensor> for Weight {
+    fn from(tensor: FloatTensor) -> Self {
+        Self::Float(tensor)
+    }
+}
+
+impl Weight {
+    /// Where it lives.
+    pub fn device(&self) -> &Device {
+        match self {
+            Self::FourBit(tensor) => tensor.device(),
+            Self::Float(tensor) => tensor.device(),
+        }
+    }
+
+    /// The shape of the decoded values.
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::FourBit(tensor) => tensor.shape(),
+            Self::Float(tensor) => tensor.shape(),
+        }
+    }
+
+    /// Decodes every value, row-major.
+    pub fn dequantize<T: Float>(&self) -> Result<Vec<T>> {
+        let mut values = zeros(self.stored()?.len())?;
+        self.dequantize_range(0, &mut values)?;
+        Ok(values)
+    }
+
+    /// Fills `output` with the values from flat index `start` on.
+    pub fn dequantize_range<T: Float>(&self, start: usize, output: &mut [T]) -> Result<()> {
+        self.device().staged::<u8, T>(&[], output, |queue, _, output| {
+            queue.run(Operation::dequantize(self.stored()?, start, output)?)
+        })
+    }
+
+    /// Decodes only the given rows of a matrix into `output`: an embedding lookup.
+    pub fn rows<T: Float>(&self, rows: &[u32], output: &mut [T]) -> Result<()> {
+        let (height, width) = self.matrix_shape()?;
+        let expected = rows.len().checked_mul(width).ok_or(Error::Overflow { what: "output" })?;
+        if output.len() != expected {
+            return Err(Error::Length { what: "output", expected, actual: output.len() });
+        }
+        if let Some(row) = rows.iter().find(|&&row| row as usize >= height) {
+            return Err(Error::invalid("row", format!("{row} is not below {height}")));
+        }
+        let stored = self.stored()?;
+        self.device().staged::<u8, T>(&[], output, |queue, _, mut output| {
+            rows.iter().enumerate().try_for_each(|(i, &row)| {
+                let target = output.reborrow().slice(i * width..(i + 1) * width)?;
+                queue.run(Operation::dequantize(stored, row as usize * width, target)?)
+            })
+        })
+    }
+
+    /// One matrix with the rows of all of `weights`, so that a single matmul serves them.
+    ///
+    /// It is `None` if their formats differ, or if joining them would change a value. Nested scales
+    /// are stored decoded.
+    pub fn stack(weights: &[Self]) -> Result<Option<Self>> {
+        let Some(first) = weights.first() else { return Ok(None) };
+        let (device, mut shape) = (first.device(), [0, first.matrix_shape()?.1]);
+        for weight in weights {
+            let (height, width) = weight.matrix_shape()?;
+            let joins = match (first, weight) {
+                (Self::Float(first), Self::Float(other)) => first.dtype() == other.dtype(),
+                (Self::FourBit(first), Self::FourBit(other)) => {
+                    first.config() == other.config()
+                        && (height * width).is_multiple_of(first.config().block_size.get())
+                }
+                _ => false,
+            };
+            if !joins || width != shape[1] || weight.device().id() != device.id() {
+                return Ok(None);
+            }
+            shape[0] = height.checked_add(shape[0]).ok_or(Error::Overflow { what: "shape" })?;
+        }
+        Ok(Some(match first {
+            Self::Float(first) => stack_floats(first, weights, shape)?.into(),
+            Self::FourBit(first) => stack_4bit(first, weights, shape)?.into(),
+        }))
+    }
+
+    pub(crate) fn matrix_shape(&self) -> Result<(usize, usize)> {
+        match *self.shape() {
+            [height, width] => Ok((height, width)),
+            ref shape => Err(Error::invalid("weight", format!("shape {shape:?} is not a matrix"))),
+        }
+    }
+
+    pub(crate) fn stored(&self) -> Result<Stored<'_>> {
+        Ok(match self {
+            Self::FourBit(tensor) => Stored::FourBit(tensor.view()?),
+            Self::Float(tensor) => Stored::Float(tensor.view()),
+        })
+    }
+}
+
+fn stack_floats(first: &FloatTensor, weights: &[Weight], shape: [usize; 2]) -> Result<FloatTensor> {
+    first.device().with_queue(|queue| {
+        let mut values = queue.allocate(first.dtype(), shape[0] * shape[1])?;
+        let mut rest = values.view_mut();
+        for weight in weights {
+            if let Weight::Float(tensor) = weight {
+                let target;
+                (target, rest) = rest.split_at(tensor.view().len())?;
+                queue.copy(tensor.view(), target)?;
+            }
+        }
+        Ok(FloatTensor::from_buffer(first.device(), values, &shape))
+    })
+}
+
+fn stack_4bit(first: &Tensor4bit, weights: &[Weight], shape: [usize; 2]) -> Result<Tensor4bit> {
+    let (mut packed, mut scales) = (Vec::new(), Vec::new());
+    for weight in weights {
+        if let Weight::FourBit(tensor) = weight {
+            let parts = tensor.to_parts()?;
+            packed.extend(parts.packed);
+            scales.extend(match parts.scales {
+                StoredScales::Plain(scales) => scales,
+                StoredScales::Nested(nested) => nested.decode()?,
+            });
+        }
+    }
+    let Config4bit { quant_type, block_size, .. } = first.config();
+    let (shape, dtype, scales) = (shape.to_vec(), first.dtype(), StoredScales::Plain(scales));
+    Tensor4bit::from_parts(
+        first.device(),
+        Parts4bit { quant_type, block_size, shape, dtype, packed, scales },
+    )
+}
