@@ -1,8 +1,12 @@
 //! One module per command, each with its `Args` and a `run` function.
 
+mod conversion;
+mod dequantize;
 mod doctor;
 mod eval;
 mod generate;
+mod inspect;
+mod quantize;
 
 use anyhow::Result;
 
@@ -10,6 +14,12 @@ use crate::options::Shared;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Write a model with its linear layers quantized
+    Quantize(quantize::Args),
+    /// Write a quantized model as plain floats
+    Dequantize(dequantize::Args),
+    /// Check a checkpoint and list its tensors
+    Inspect(inspect::Args),
     /// Stream a model's answer to a prompt
     Generate(generate::Args),
     /// Measure a model's perplexity on a text
@@ -21,6 +31,9 @@ pub enum Command {
 impl Command {
     pub fn run(self, shared: &Shared) -> Result<()> {
         match self {
+            Self::Quantize(args) => quantize::run(args, shared),
+            Self::Dequantize(args) => dequantize::run(args, shared),
+            Self::Inspect(args) => inspect::run(args, shared),
             Self::Generate(args) => generate::run(args, shared),
             Self::Eval(args) => eval::run(args, shared),
             Self::Doctor(args) => doctor::run(args, shared),

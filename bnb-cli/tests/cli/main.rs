@@ -1,5 +1,6 @@
 //! Runs the `bnb` program as a user does.
 
+mod checkpoints;
 mod doctor;
 mod eval;
 mod generate;

@@ -39,9 +39,9 @@ pub enum ErrorKind {
     NonFinite,
     /// There is no telling which tensors belong to linear layers.
     UnknownArchitecture,
-    /// The options cannot be honoured for this model.
+    /// The options cannot be honoured for this model or output.
     InvalidOptions,
-    /// The output is in the way and may not be replaced.
+    /// The output folder is not empty, and overwriting was not asked for.
     OutputExists,
     /// The device failed to carry out an operation.
     Device,

@@ -27,16 +27,22 @@ impl OutputFolder {
     /// Refuses a `target` that holds anything, unless `overwrite` is set, and one that holds any
     /// of the files `inputs` even then.
     pub fn create(target: &Path, overwrite: bool, inputs: &[PathBuf]) -> Result<Self> {
-        check_target(target, overwrite)?;
+        // Making the missing folders of `new/..` would turn it into one that was never checked.
+        let mut missing = target.ancestors().take_while(|dir| dir.symlink_metadata().is_err());
+        if missing.any(|dir| dir.ends_with("..")) {
+            let cause = "has `..` after a folder that does not exist";
+            return Err(Error::new(ErrorKind::InvalidOptions, target, cause));
+        }
         if let Ok(real_target) = target.canonicalize() {
             // An input may be a link into the target, or a link that lies in it.
             let is_target = |dir: &Path| dir.canonicalize().is_ok_and(|dir| dir == real_target);
             let mut places = inputs.iter().flat_map(|f| [Ok(f.clone()), f.canonicalize()]);
             if places.any(|file| file.is_ok_and(|file| is_target(parent(&file)))) {
                 let cause = "holds the input, which is never overwritten; choose another folder";
-                return Err(Error::new(ErrorKind::OutputExists, target, cause));
+                return Err(Error::new(ErrorKind::InvalidOptions, target, cause));
             }
         }
+        check_target(target, overwrite)?;
         // An existing target may be a mount point, and a rename cannot cross one.
         let home = if target.is_dir() { target } else { parent(target) };
         let (staging, lock) = create_staging(home).map_err(Error::io(target))?;
@@ -75,7 +81,7 @@ impl OutputFolder {
         }
         if let Some(name) = self.names.iter().find(|name| self.final_path(name).is_dir()) {
             let cause = "a folder has the name of an output file";
-            return Err(Error::new(ErrorKind::OutputExists, &self.final_path(name), cause));
+            return Err(Error::new(ErrorKind::InvalidOptions, &self.final_path(name), cause));
         }
         let present = entry_names(&self.target).map_err(Error::io(&self.target))?;
         for name in self.names.last().into_iter().chain(present.iter().filter(|n| is_stale(n))) {
@@ -109,16 +115,15 @@ fn parent(path: &Path) -> &Path {
 }
 
 fn check_target(target: &Path, overwrite: bool) -> Result<()> {
-    let refuse = |cause| Err(Error::new(ErrorKind::OutputExists, target, cause));
     if target.symlink_metadata().is_err() {
         return Ok(());
     }
     if !target.is_dir() {
-        return refuse("exists and is not a folder");
+        return Err(Error::new(ErrorKind::InvalidOptions, target, "exists and is not a folder"));
     }
     let names = entry_names(target).map_err(Error::io(target))?;
     if !overwrite && names.iter().any(|name| !name.starts_with(STAGING_PREFIX)) {
-        return refuse("already exists and is not empty");
+        return Err(Error::new(ErrorKind::OutputExists, target, "already exists and is not empty"));
     }
     Ok(())
 }

@@ -1,0 +1,66 @@
+//! `bnb dequantize`: writes a plain float checkpoint.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bnb::DType;
+use bnb::checkpoint::Checkpoint;
+use bnb::convert::{self, DequantizeOptions, Outcome};
+use serde_json::json;
+
+use super::conversion::{self, OutputArgs};
+use crate::options::Shared;
+use crate::{model, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder, or a name on the Hugging Face Hub
+    model: PathBuf,
+    /// The folder to write
+    out: PathBuf,
+    /// The type of every float tensor [default: the type that each had at first]
+    #[arg(long, value_enum, value_name = "D")]
+    dtype: Option<FloatName>,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum FloatName {
+    #[value(aliases = ["float32", "fp32"])]
+    F32,
+    #[value(aliases = ["float16", "fp16"])]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+}
+
+pub fn run(args: Args, shared: &Shared) -> Result<()> {
+    let device = shared.device()?;
+    let input = Checkpoint::open(model::resolve(&args.model)?)?;
+    let mut options = DequantizeOptions::default();
+    options.output = args.output.options();
+    options.dtype = args.dtype.map(|name| match name {
+        FloatName::F32 => DType::F32,
+        FloatName::F16 => DType::F16,
+        FloatName::Bf16 => DType::BF16,
+    });
+    let report = conversion::run("Dequantizing", |progress| {
+        convert::dequantize(&input, &args.out, &device, &options, progress)
+    })?;
+    let decoded = report.tensors.iter().filter(|t| t.outcome == Outcome::Dequantized).count();
+    if shared.json {
+        return output::json(&json!({
+            "bytes_in": report.bytes_in,
+            "bytes_out": report.bytes_out,
+            "dequantized": decoded,
+        }));
+    }
+    output::line(format_args!(
+        "Dequantized {decoded} of {} tensors, from {} to {}, into {}",
+        report.tensors.len(),
+        output::bytes(report.bytes_in),
+        output::bytes(report.bytes_out),
+        args.out.display(),
+    ))
+}

@@ -1,0 +1,142 @@
+//! `bnb quantize`: writes a quantized checkpoint, and reports on each tensor.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bnb::BlockSize;
+use bnb::checkpoint::Checkpoint;
+use bnb::convert::{self, FloatReason, Outcome, QuantizeOptions, Report, TensorReport};
+use serde_json::{Value, json};
+
+use super::conversion::{self, OutputArgs};
+use crate::model;
+use crate::options::{QuantName, Shared};
+use crate::output::{self, Align};
+
+#[derive(clap::Args)]
+#[command(after_help = "A NAME is whole dotted parts of a tensor's name, such as `q_proj`, \
+    `layers.0.mlp` or `layers.*.mlp`.\nRepeat a flag, or separate names with commas.")]
+pub struct Args {
+    /// A folder, or a name on the Hugging Face Hub
+    model: PathBuf,
+    /// The folder to write
+    out: PathBuf,
+    /// The format of the quantized weights
+    #[arg(long, value_enum, value_name = "TYPE")]
+    quant: QuantName,
+    /// Quantize the scales too
+    #[arg(long)]
+    double_quant: bool,
+    /// Weights per scale: a power of two from 32 to 4096
+    #[arg(long, value_name = "N", default_value = "64", value_parser = parse_block_size)]
+    block_size: BlockSize,
+    /// Leave these layers in float
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// Quantize these layers as well, such as an untied lm_head
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    include: Vec<String>,
+    /// Quantize these layers in place of the default ones; needed for an unknown architecture
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    only: Vec<String>,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+fn parse_block_size(text: &str) -> Result<BlockSize> {
+    Ok(BlockSize::new(text.parse()?)?)
+}
+
+pub fn run(args: Args, shared: &Shared) -> Result<()> {
+    let device = shared.device()?;
+    let input = Checkpoint::open(model::resolve(&args.model)?)?;
+    let mut options =
+        QuantizeOptions::new(args.quant.quantization(args.block_size, args.double_quant));
+    (options.skip, options.include, options.only) = (args.skip, args.include, args.only);
+    options.output = args.output.options();
+    let report = conversion::run("Quantizing", |progress| {
+        convert::quantize(&input, &args.out, &device, &options, progress)
+    })?;
+    let printed =
+        if shared.json { output::json(&to_json(&report)) } else { print(&report, &args.out) };
+    // Last, where a long table cannot scroll them away, and even if nobody reads that table.
+    for warning in &report.warnings {
+        output::note(format_args!("warning: {warning}"));
+    }
+    printed
+}
+
+/// What was done, why, and at what error.
+fn verdict(tensor: &TensorReport) -> (&'static str, Option<String>, Option<f64>) {
+    match tensor.outcome {
+        Outcome::Quantized { relative_error, .. } => ("quantized", None, Some(relative_error)),
+        Outcome::Omitted(reason) => ("omitted", Some(reason.to_string()), None),
+        Outcome::Float(reason) => ("kept", Some(reason.to_string()), None),
+        _ => ("kept", None, None),
+    }
+}
+
+fn to_json(report: &Report) -> Value {
+    let describe = |tensor: &TensorReport| {
+        let (outcome, reason, relative_error) = verdict(tensor);
+        json!({
+            "name": tensor.name,
+            "shape": tensor.shape,
+            "bytes_in": tensor.bytes_in,
+            "bytes_out": tensor.bytes_out,
+            "outcome": outcome,
+            "reason": reason,
+            "relative_error": relative_error,
+        })
+    };
+    json!({
+        "bytes_in": report.bytes_in,
+        "bytes_out": report.bytes_out,
+        "tensors": Value::from_iter(report.tensors.iter().map(describe)),
+        "warnings": Value::from_iter(report.warnings.iter().map(ToString::to_string)),
+    })
+}
+
+fn print(report: &Report, out: &Path) -> Result<()> {
+    let is_vector = |tensor: &&TensorReport| {
+        tensor.shape.len() < 2 && tensor.outcome == Outcome::Float(FloatReason::NotLinear)
+    };
+    let (vectors, listed): (Vec<_>, Vec<_>) = report.tensors.iter().partition(is_vector);
+    let mut rows = Vec::new();
+    for tensor in listed {
+        let (outcome, reason, error) = verdict(tensor);
+        rows.push([
+            tensor.name.clone(),
+            conversion::shape(&tensor.shape),
+            output::bytes(tensor.bytes_in),
+            output::bytes(tensor.bytes_out),
+            error.map_or_else(String::new, |error| format!("{:.2}%", 100.0 * error)),
+            reason.map_or_else(String::new, |reason| format!("{outcome}: {reason}")),
+        ]);
+    }
+    if !vectors.is_empty() {
+        let size = output::bytes(vectors.iter().map(|tensor| tensor.bytes_in).sum());
+        let name = format!("({} vectors)", vectors.len());
+        let note = "kept: biases and norms".to_owned();
+        rows.push([name, String::new(), size.clone(), size, String::new(), note]);
+    }
+    let (left, right) = (Align::Left, Align::Right);
+    let columns = [
+        ("tensor", left),
+        ("shape", right),
+        ("before", right),
+        ("after", right),
+        ("error", right),
+        ("note", left),
+    ];
+    output::table(columns, rows)?;
+    let is_quantized = |tensor: &&TensorReport| matches!(tensor.outcome, Outcome::Quantized { .. });
+    output::line(format_args!(
+        "\nQuantized {} of {} tensors, from {} to {}, into {}",
+        report.tensors.iter().filter(is_quantized).count(),
+        report.tensors.len(),
+        output::bytes(report.bytes_in),
+        output::bytes(report.bytes_out),
+        out.display(),
+    ))
+}

@@ -1,0 +1,8 @@
+//! Reading and converting checkpoints. `../fixtures/generate.py` made the fixtures.
+
+mod bad_input;
+mod converting;
+mod output;
+mod reading;
+mod selecting;
+mod support;
