@@ -1,25 +1,40 @@
 use std::sync::Arc;
 
-use bnb_core::{Backend, DeviceId, Operation, Reference, Result, Stream, ViewMut};
+use bnb_core::ops::Op;
+use bnb_core::{Backend, Buffer, DType, DeviceId, Error, Operation, Result, Stream, ViewMut};
 
-use crate::{Executor, KernelSet};
+use crate::kernel_set::Token;
+use crate::simd::Simd;
+use crate::{Executor, KernelSet, matmul, pages};
 
-/// The host's backend.
+/// Values in one task of an elementwise kernel: tens of microseconds of work.
+pub(crate) const TASK_VALUES: usize = 1 << 16;
+
+/// The host's backend: one set of kernels on one executor.
 #[derive(Debug)]
 pub struct CpuBackend {
     set: KernelSet,
+    token: Token,
     executor: Arc<dyn Executor>,
 }
 
 impl CpuBackend {
     /// Fails if this CPU cannot run `set`.
     pub fn new(set: KernelSet, executor: Arc<dyn Executor>) -> Result<Self> {
-        Ok(Self { set, executor })
+        let token = set.token().ok_or_else(|| Error::Unavailable {
+            device: "cpu".into(),
+            reason: format!(
+                "this CPU cannot run the {set} kernels; it can run {}",
+                KernelSet::detect()
+            ),
+        })?;
+        tracing::debug!(kernels = %set, threads = executor.threads(), "chose the CPU kernels");
+        Ok(Self { set, token, executor })
     }
 
     /// The fastest kernels that this CPU runs.
     pub fn fastest(executor: Arc<dyn Executor>) -> Self {
-        Self { set: KernelSet::detect(), executor }
+        Self::new(KernelSet::detect(), executor).expect("the detected set is supported")
     }
 }
 
@@ -27,15 +42,57 @@ impl Backend for CpuBackend {
     fn device(&self) -> DeviceId {
         DeviceId::CPU
     }
+
     fn description(&self) -> String {
-        format!("{} kernels, {} threads", self.set, self.executor.threads())
+        let threads = self.executor.threads();
+        format!("{} kernels, {threads} thread{}", self.set, if threads == 1 { "" } else { "s" })
     }
-    fn launch(
-        &self,
-        operation: Operation<'_>,
-        stream: Stream,
-        workspace: ViewMut<'_>,
-    ) -> Result<()> {
-        Reference.launch(operation, stream, workspace)
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        pages::allocate(dtype, len)
+    }
+
+    fn workspace_bytes(&self, operation: &Operation<'_>) -> usize {
+        match operation.op() {
+            Op::Matmul(op) => matmul::workspace_bytes(op.shape),
+            _ => 0,
+        }
+    }
+
+    fn launch(&self, operation: Operation<'_>, _: Stream, workspace: ViewMut<'_>) -> Result<()> {
+        let (expected, actual) = (self.workspace_bytes(&operation), workspace.byte_len());
+        if actual < expected {
+            return Err(Error::Length { what: "workspace", expected, actual });
+        }
+        let (op, executor) = (operation.into_op(), &*self.executor);
+        let workspace =
+            workspace.cast(DType::U8)?.slice(0..expected)?.cast(DType::F32)?.into_slice()?;
+        match self.token {
+            Token::Portable(simd) => Kernels { simd, executor }.launch(op, workspace),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => Kernels { simd, executor }.launch(op, workspace),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => Kernels { simd, executor }.launch(op, workspace),
+        }
+    }
+}
+
+/// The kernels of one instruction set. Each module adds its own.
+pub(crate) struct Kernels<'a, S> {
+    pub simd: S,
+    pub executor: &'a dyn Executor,
+}
+
+impl<S: Simd> Kernels<'_, S> {
+    fn launch(&self, op: Op<'_>, workspace: &mut [f32]) -> Result<()> {
+        match op {
+            Op::Quantize4bit(op) => self.quantize_4bit(op),
+            Op::QuantizeBlockwise(op) => self.quantize_blockwise(op),
+            Op::Dequantize(op) => self.dequantize(op),
+            Op::DequantizeBlockwise(op) => self.dequantize_blockwise(op),
+            Op::Matmul(op) => self.matmul(op, workspace),
+            Op::MatmulTransposed(op) => self.matmul_transposed(op),
+            op => Err(op.unsupported(DeviceId::CPU)),
+        }
     }
 }

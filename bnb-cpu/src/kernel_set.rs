@@ -3,6 +3,18 @@ use std::str::FromStr;
 
 use bnb_core::{Error, Result};
 
+use crate::simd;
+
+/// Proof that this CPU runs a [`KernelSet`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Token {
+    Portable(simd::Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(simd::Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(simd::Avx512),
+}
+
 /// The instruction set for which a backend's kernels were compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -34,7 +46,19 @@ impl KernelSet {
 
     /// Whether this CPU runs it.
     pub fn is_supported(self) -> bool {
-        true
+        self.token().is_some()
+    }
+
+    pub(crate) fn token(self) -> Option<Token> {
+        match self {
+            Self::Portable => Some(Token::Portable(simd::Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => simd::Avx2::detect().map(Token::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => simd::Avx512::detect().map(Token::Avx512),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => None,
+        }
     }
 
     /// `portable`, `avx2` or `avx512`.

@@ -1,9 +1,17 @@
 //! Threaded SIMD kernels for bnb-rs, chosen at run time.
 
 mod backend;
+mod dequantize;
+mod encoder;
 mod executor;
 mod kernel_set;
+mod matmul;
+mod output;
+mod pages;
 mod pool;
+mod quantize;
+mod simd;
+mod source;
 
 pub use backend::CpuBackend;
 pub use executor::Executor;

@@ -1,0 +1,65 @@
+//! Decoding whole tensors.
+
+use bnb_core::format::CodeMap;
+use bnb_core::ops::{Dequantize, DequantizeBlockwise};
+use bnb_core::reference::code_map;
+use bnb_core::{FloatsMut, Result};
+
+use crate::backend::{Kernels, TASK_VALUES};
+use crate::simd::{LANES, Lane, Simd, with_floats};
+use crate::source::AnySource;
+
+impl<S: Simd> Kernels<'_, S> {
+    pub fn dequantize(&self, op: Dequantize<'_>) -> Result<()> {
+        let (s, source) = (self.simd, AnySource::new(self.simd, op.source)?);
+        with_floats!(FloatsMut, op.output.floats()?, |output| {
+            self.executor.for_each(output.chunks_mut(TASK_VALUES).enumerate(), |(task, output)| {
+                source.decode(s, op.start + task * TASK_VALUES, output);
+            });
+        });
+        Ok(())
+    }
+
+    pub fn dequantize_blockwise(&self, op: DequantizeBlockwise<'_>) -> Result<()> {
+        let (s, map, size) = (self.simd, code_map(op.map)?, op.block_size);
+        let blocks = TASK_VALUES.div_ceil(size);
+        let inputs =
+            op.codes.as_slice()?.chunks(blocks * size).zip(op.absmax.as_slice()?.chunks(blocks));
+        with_floats!(FloatsMut, op.output.floats()?, |output| {
+            self.executor.for_each(
+                inputs.zip(output.chunks_mut(blocks * size)),
+                |((codes, absmax), output)| {
+                    s.enter(
+                        #[inline(always)]
+                        || {
+                            for ((codes, &scale), output) in
+                                codes.chunks(size).zip(absmax).zip(output.chunks_mut(size))
+                            {
+                                decode_block(s, map, codes, scale, output);
+                            }
+                        },
+                    );
+                },
+            );
+        });
+        Ok(())
+    }
+}
+
+/// `map[code] * scale` for each code.
+#[inline(always)]
+pub fn decode_block<S: Simd, T: Lane>(
+    s: S,
+    map: &CodeMap,
+    codes: &[u8],
+    scale: f32,
+    output: &mut [T],
+) {
+    let ((codes, last_codes), (lines, tail)) = (codes.as_chunks::<LANES>(), output.as_chunks_mut());
+    for (codes, line) in codes.iter().zip(lines) {
+        T::store(s, line, s.mul(s.lookup(map, s.load_u8(codes)), s.splat(scale)));
+    }
+    for (&code, value) in last_codes.iter().zip(tail) {
+        *value = T::from_f32(map[usize::from(code)] * scale);
+    }
+}

@@ -1,0 +1,37 @@
+//! Each thread's own working memory, which stays in its cache from call to call.
+
+use std::cell::RefCell;
+
+use crate::simd::Line;
+
+/// Rows of the operand that a register tile broadcasts.
+pub const PANEL_ROWS: usize = 12;
+/// Values in a row of an `f32` panel. An `i16` panel has twice as many.
+pub const PANEL_DEPTH: usize = 256;
+/// Vectors of sums that one task may hold.
+pub const SUMS: usize = 768;
+
+pub type Panel = [[f32; PANEL_DEPTH]; PANEL_ROWS];
+
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub struct Fixed {
+    pub panel: Panel,
+    pub sums: [Line; SUMS],
+    /// Decoded columns of the weight, for the transposed product.
+    pub strips: [[Line; PANEL_DEPTH]; 4],
+}
+
+pub struct Scratch {
+    pub fixed: Box<Fixed>,
+    /// Scales that are not stored as the kernel wants them.
+    pub scales: Vec<f32>,
+}
+
+pub fn with_scratch<R>(work: impl FnOnce(&mut Scratch) -> R) -> R {
+    thread_local! {
+        static SCRATCH: RefCell<Scratch> =
+            RefCell::new(Scratch { fixed: bytemuck::zeroed_box(), scales: Vec::new() });
+    }
+    SCRATCH.with_borrow_mut(work)
+}

@@ -1,0 +1,203 @@
+//! AVX-512 as in Ice Lake and Zen 4: a vector is one register.
+
+use std::arch::x86_64::*;
+
+use half::{bf16, f16};
+
+use super::avx2::{pack_nibbles, prefetch};
+use super::{LANES, Line, Pairs, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = super::Avx2::detect().is_some()
+            && is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vbmi")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")]
+#[inline(never)]
+fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+/// For each of 16 codes, the bit at which it starts in 8 packed bytes.
+const NIBBLE_OFFSETS: Pairs = [4, 0, 12, 8, 20, 16, 28, 24, 36, 32, 44, 40, 52, 48, 60, 56];
+
+/// Where `packs` leaves each even value of two pairs of vectors. The odd one follows it.
+const EVEN_WORDS: [i16; 32] = {
+    let (mut words, mut i) = ([0; 32], 0);
+    while i < 32 {
+        let (vector, lane) = (i / 8, i % 8 * 2);
+        words[i] = (vector / 2 * 32 + lane / 4 * 8 + vector % 2 * 4 + lane % 4) as i16;
+        i += 1;
+    }
+    words
+};
+
+impl Simd for Avx512 {
+    type F32 = __m512;
+    type I32 = __m512i;
+    type Mask = __mmask16;
+    type TableF32 = __m512;
+    type TableI16 = __m512i;
+    type Partial = __m512;
+
+    const WIDE: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `detect` found these features.
+        unsafe { enter(kernel) }
+    }
+
+    #[inline(always)]
+    fn table_f32(self, table: &[f32; 16]) -> __m512 {
+        self.load(table)
+    }
+
+    #[inline(always)]
+    fn zero_partial(self) -> __m512 {
+        self.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn total(self, sum: __m512) -> f32 {
+        self.sum(sum)
+    }
+
+    intrinsics! {
+        fn prefetch(self, address: *const u8) { prefetch(address) }
+
+        fn splat(self, value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(self, from: &Line) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
+        fn store(self, to: &mut Line, a: __m512) { _mm512_storeu_ps(to.as_mut_ptr(), a) }
+        fn load_f16(self, from: &[f16; LANES]) -> __m512 {
+            _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast()))
+        }
+        fn store_f16(self, to: &mut [f16; LANES], a: __m512) {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+        }
+        fn load_bf16(self, from: &[bf16; LANES]) -> __m512 {
+            let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
+        }
+        fn store_u16(self, to: &mut [u16; LANES], a: __m512i) {
+            _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi16(a));
+        }
+
+        fn add(self, a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(self, a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn min(self, a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn less(self, a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b) }
+        fn sum(self, a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn round(self, a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
+        fn float(self, a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn bits(self, a: __m512) -> __m512i { _mm512_castps_si512(a) }
+        fn with_bits(self, a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+
+        fn splat_int(self, value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn load_int(self, from: &Pairs) -> __m512i { _mm512_loadu_epi32(from.as_ptr()) }
+        fn store_int(self, to: &mut Pairs, a: __m512i) { _mm512_storeu_epi32(to.as_mut_ptr(), a) }
+        fn load_u8(self, from: &[u8; LANES]) -> __m512i {
+            _mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast()))
+        }
+        fn store_u8(self, to: &mut [u8; LANES], a: __m512i) {
+            _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));
+        }
+        fn store_nibbles(self, to: &mut [u8; 8], a: __m512i) { *to = pack_nibbles(_mm512_cvtepi32_epi8(a)) }
+
+        fn add_int(self, a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn and(self, a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(self, a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn max_int(self, a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
+        fn shift_right(self, a: __m512i, bits: i32) -> __m512i {
+            _mm512_srav_epi32(a, _mm512_set1_epi32(bits))
+        }
+        fn select(self, mask: __mmask16, yes: __m512i, no: __m512i) -> __m512i {
+            _mm512_mask_blend_epi32(mask, no, yes)
+        }
+        fn largest_int(self, a: __m512i) -> i32 { _mm512_reduce_max_epi32(a) }
+
+        fn lookup<const N: usize>(self, table: &[f32; N], index: __m512i) -> __m512 {
+            let lines = table.as_chunks::<LANES>().0;
+            if N == LANES {
+                return _mm512_permutexvar_ps(index, self.load(&lines[0]));
+            }
+            if N > 256 {
+                let index = self.and(index, self.splat_int(N as i32 - 1));
+                return _mm512_i32gather_ps::<4>(index, table.as_ptr());
+            }
+            // A permute for each 32 entries, then a tree of blends: several times a gather's speed.
+            let mut parts = [self.splat(0.0); 8];
+            for i in 0..N / 32 {
+                parts[i] = _mm512_permutex2var_ps(self.load(&lines[2 * i]), index, self.load(&lines[2 * i + 1]));
+            }
+            for bit in [32, 64, 128] {
+                let upper = _mm512_test_epi32_mask(index, self.splat_int(bit as i32));
+                for i in 0..N / bit / 2 {
+                    parts[i] = _mm512_mask_blend_ps(upper, parts[2 * i], parts[2 * i + 1]);
+                }
+            }
+            parts[0]
+        }
+
+        fn transpose(self, rows: [__m512; LANES]) -> [__m512; LANES] {
+            // Interleaving row i with row i + 8, four times over, is a transposition.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = self.add_int(low, self.splat_int(8));
+            let mut rows = rows;
+            for _ in 0..4 {
+                let from = rows;
+                for i in 0..8 {
+                    rows[2 * i] = _mm512_permutex2var_ps(from[i], low, from[i + 8]);
+                    rows[2 * i + 1] = _mm512_permutex2var_ps(from[i], high, from[i + 8]);
+                }
+            }
+            rows
+        }
+
+        fn decode_f32(self, table: __m512, packed: &[u8; 16]) -> [__m512; 2] {
+            let mut values = [table; 2];
+            for (value, &bytes) in values.iter_mut().zip(packed.as_chunks().0) {
+                let bytes = _mm512_set1_epi64(i64::from_le_bytes(bytes));
+                let codes = _mm512_multishift_epi64_epi8(self.load_int(&NIBBLE_OFFSETS), bytes);
+                *value = _mm512_permutexvar_ps(codes, table);
+            }
+            values
+        }
+
+        fn table_i16(self, table: &[i16; 16]) -> __m512i {
+            // Twice over, so that the permute's fifth index bit does not matter.
+            _mm512_broadcast_i64x4(_mm256_loadu_si256(table.as_ptr().cast()))
+        }
+        fn decode_i16(self, table: __m512i, packed: &[u8; 32]) -> [__m512i; 2] {
+            let bytes = _mm512_cvtepu8_epi16(_mm256_loadu_si256(packed.as_ptr().cast()));
+            let high = _mm512_srli_epi16::<4>(bytes);
+            [_mm512_permutexvar_epi16(high, table), _mm512_permutexvar_epi16(bytes, table)]
+        }
+        fn arrange_i16(self, values: [__m512i; 4]) -> [__m512i; 2] {
+            let (a, b) = (_mm512_packs_epi32(values[0], values[1]), _mm512_packs_epi32(values[2], values[3]));
+            let even = _mm512_loadu_epi16(EVEN_WORDS.as_ptr());
+            let odd = _mm512_add_epi16(even, _mm512_set1_epi16(1));
+            [_mm512_permutex2var_epi16(a, even, b), _mm512_permutex2var_epi16(a, odd, b)]
+        }
+        fn dot_pairs(self, sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
+
+        fn accumulate(self, sum: __m512, a: [__m512i; 2], b: [__m512i; 2], scales: [f32; 2]) -> __m512 {
+            let dot = self.float(self.dot_pairs(_mm512_madd_epi16(a[0], b[0]), a[1], b[1]));
+            self.mul_add(self.mul(dot, self.splat(scales[0])), self.splat(scales[1]), sum)
+        }
+    }
+}

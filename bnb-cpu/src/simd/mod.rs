@@ -1,0 +1,141 @@
+//! Vectors of 16 lanes on every instruction set. Kernels are written once, against [`Simd`].
+//!
+//! Code that uses a vector must be inlined into [`Simd::enter`], or each intrinsic becomes a call.
+//! Hence `#[inline(always)]` throughout the kernels, and plain loops in place of closures.
+
+/// Defines methods whose bodies use the intrinsics that `self` vouches for.
+#[allow(unused_macros, reason = "some targets have only the portable kernels")]
+macro_rules! intrinsics {
+    ($(fn $name:ident $(<const $n:ident: $kind:ty>)? ($($args:tt)*) $(-> $ret:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name $(<const $n: $kind>)? ($($args)*) $(-> $ret)? {
+            // SAFETY: `self` exists only on a CPU with these instructions, and every pointer comes
+            // from a reference to an array that covers the access.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod lane;
+mod portable;
+
+use half::{bf16, f16};
+pub(crate) use lane::with_floats;
+pub use lane::{Lane, load_padded, store_clipped};
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// Lanes in a vector.
+pub const LANES: usize = 16;
+
+/// One vector of floats in memory.
+pub type Line = [f32; LANES];
+
+/// One vector in memory whose lanes each hold two `i16`s.
+pub type Pairs = [i32; LANES];
+
+/// Proof that the CPU has an instruction set, and the operations built from it.
+///
+/// Except for `mul_add` and the sums, each operation gives the same bits on every set.
+pub trait Simd: Copy + Send + Sync + 'static {
+    type F32: Copy;
+    type I32: Copy;
+    type Mask: Copy;
+    /// A 16-entry table, arranged for `decode_f32`.
+    type TableF32: Copy + Send + Sync;
+    /// A 16-entry table, arranged for `decode_i16`.
+    type TableI16: Copy + Send + Sync;
+    /// A running sum of `accumulate`, in as few registers as suit the set.
+    type Partial: Copy;
+
+    /// Whether a vector is one register of 32, with permutes across all of it.
+    const WIDE: bool;
+
+    /// Runs an `#[inline(always)]` closure with the instruction set enabled.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Hints that this address, which may be invalid, will be read soon.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    fn splat(self, value: f32) -> Self::F32;
+    fn load(self, from: &Line) -> Self::F32;
+    fn store(self, to: &mut Line, a: Self::F32);
+    fn load_f16(self, from: &[f16; LANES]) -> Self::F32;
+    fn store_f16(self, to: &mut [f16; LANES], a: Self::F32);
+    fn load_bf16(self, from: &[bf16; LANES]) -> Self::F32;
+    /// Stores the low half of each lane, which must hold nothing else.
+    fn store_u16(self, to: &mut [u16; LANES], a: Self::I32);
+
+    fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `a * b + c`, fused where that is fast. Not for operations that must give the same bits.
+    fn mul_add(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+    /// `a` if it is less than `b`, else `b`.
+    fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `a` if it is greater than `b`, else `b`.
+    fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn less(self, a: Self::F32, b: Self::F32) -> Self::Mask;
+    fn sum(self, a: Self::F32) -> f32;
+    /// The nearest integers, ties to even. They must fit.
+    fn round(self, a: Self::F32) -> Self::I32;
+    fn float(self, a: Self::I32) -> Self::F32;
+    fn bits(self, a: Self::F32) -> Self::I32;
+    fn with_bits(self, a: Self::I32) -> Self::F32;
+
+    fn splat_int(self, value: i32) -> Self::I32;
+    fn load_int(self, from: &Pairs) -> Self::I32;
+    fn store_int(self, to: &mut Pairs, a: Self::I32);
+    fn load_u8(self, from: &[u8; LANES]) -> Self::I32;
+    /// Stores lanes that are all below 256.
+    fn store_u8(self, to: &mut [u8; LANES], a: Self::I32);
+    /// Stores lanes that are all below 16, the first of each two in the high nibble.
+    fn store_nibbles(self, to: &mut [u8; LANES / 2], a: Self::I32);
+
+    fn add_int(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    fn and(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    fn xor(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    fn max_int(self, a: Self::I32, b: Self::I32) -> Self::I32;
+    /// An arithmetic shift.
+    fn shift_right(self, a: Self::I32, bits: i32) -> Self::I32;
+    fn select(self, mask: Self::Mask, yes: Self::I32, no: Self::I32) -> Self::I32;
+    fn largest_int(self, a: Self::I32) -> i32;
+
+    /// `table[index % N]` in each lane. `N` is a power of two, at least 16.
+    fn lookup<const N: usize>(self, table: &[f32; N], index: Self::I32) -> Self::F32;
+    fn transpose(self, rows: [Self::F32; LANES]) -> [Self::F32; LANES];
+
+    fn table_f32(self, table: &[f32; 16]) -> Self::TableF32;
+    /// The values of 32 packed codes, in order.
+    fn decode_f32(self, table: Self::TableF32, packed: &[u8; 16]) -> [Self::F32; 2];
+    fn table_i16(self, table: &[i16; 16]) -> Self::TableI16;
+    /// The values of 64 packed codes as pairs, in whatever order is cheapest.
+    fn decode_i16(self, table: Self::TableI16, packed: &[u8; 32]) -> [Self::I32; 2];
+    /// Narrows 64 integers to pairs, in the order of `decode_i16`.
+    fn arrange_i16(self, values: [Self::I32; 4]) -> [Self::I32; 2];
+    /// Adds the dot product of each lane's two pairs to `sum`.
+    fn dot_pairs(self, sum: Self::I32, a: Self::I32, b: Self::I32) -> Self::I32;
+
+    fn zero_partial(self) -> Self::Partial;
+    /// Adds the dot product of 64 `i16`s, times both scales.
+    fn accumulate(
+        self,
+        sum: Self::Partial,
+        a: [Self::I32; 2],
+        b: [Self::I32; 2],
+        scales: [f32; 2],
+    ) -> Self::Partial;
+    fn total(self, sum: Self::Partial) -> f32;
+
+    /// The bits of each lane's absolute value, which order NaN above infinity.
+    #[inline(always)]
+    fn magnitude(self, a: Self::F32) -> Self::I32 {
+        self.and(self.bits(a), self.splat_int(i32::MAX))
+    }
+}

@@ -1,0 +1,161 @@
+//! Stored values of any format, read as vectors of `f32`.
+
+use bnb_core::ops::Stored;
+use bnb_core::reference::{Host4bit, HostStored};
+use bnb_core::{Error, Floats, Result};
+
+use crate::simd::{LANES, Lane, Simd};
+
+/// Values that decode together. No 4-bit block is smaller, so they share a scale.
+pub const RUN: usize = 2 * LANES;
+
+pub trait Source<S: Simd>: Copy + Sync {
+    /// Bytes in a run.
+    const RUN_BYTES: usize;
+
+    /// How many whole runs there are.
+    fn runs(&self) -> usize;
+    /// The values from `index * RUN` on.
+    fn run(&self, s: S, index: usize) -> [S::F32; 2];
+    fn get(&self, index: usize) -> f32;
+    fn bytes(&self) -> *const u8;
+
+    /// Fills `output` with the values from `start` on.
+    #[inline(always)]
+    fn decode<T: Lane>(&self, s: S, start: usize, output: &mut [T]) {
+        let (head, rest) = output.split_at_mut(output.len().min(start.wrapping_neg() % RUN));
+        self.decode_part(s, start, head);
+        let first = start.div_ceil(RUN);
+        let (runs, tail) = rest.as_chunks_mut::<RUN>();
+        for (i, run) in runs.iter_mut().enumerate() {
+            for (line, values) in run.as_chunks_mut().0.iter_mut().zip(self.run(s, first + i)) {
+                T::store(s, line, values);
+            }
+        }
+        self.decode_part(s, (first + runs.len()) * RUN, tail);
+    }
+
+    /// The same, within one run.
+    #[inline(always)]
+    fn decode_part<T: Lane>(&self, s: S, start: usize, output: &mut [T]) {
+        if !output.is_empty() && start / RUN < self.runs() {
+            let mut whole = [[T::zeroed(); LANES]; 2];
+            for (line, values) in whole.iter_mut().zip(self.run(s, start / RUN)) {
+                T::store(s, line, values);
+            }
+            output.copy_from_slice(&whole.as_flattened()[start % RUN..][..output.len()]);
+        } else {
+            for (i, value) in output.iter_mut().enumerate() {
+                *value = T::from_f32(self.get(start + i));
+            }
+        }
+    }
+}
+
+impl<S: Simd, T: Lane> Source<S> for &[T] {
+    const RUN_BYTES: usize = RUN * size_of::<T>();
+
+    #[inline(always)]
+    fn runs(&self) -> usize {
+        self.len() / RUN
+    }
+    #[inline(always)]
+    fn run(&self, s: S, index: usize) -> [S::F32; 2] {
+        let lines = self.as_chunks::<RUN>().0[index].as_chunks().0;
+        [T::load(s, &lines[0]), T::load(s, &lines[1])]
+    }
+    #[inline(always)]
+    fn get(&self, index: usize) -> f32 {
+        self[index].to_f32()
+    }
+    #[inline(always)]
+    fn bytes(&self) -> *const u8 {
+        self.as_ptr().cast()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct FourBit<'a, S: Simd> {
+    pub tensor: Host4bit<'a>,
+    table: S::TableF32,
+}
+
+impl<S: Simd> Source<S> for FourBit<'_, S> {
+    const RUN_BYTES: usize = RUN / 2;
+
+    #[inline(always)]
+    fn runs(&self) -> usize {
+        self.tensor.packed.len() / Self::RUN_BYTES
+    }
+    #[inline(always)]
+    fn run(&self, s: S, index: usize) -> [S::F32; 2] {
+        let scale =
+            s.splat(self.tensor.scales.get((index * RUN) >> self.tensor.block_size.shift()));
+        let [low, high] = s.decode_f32(self.table, &self.tensor.packed.as_chunks().0[index]);
+        [s.mul(low, scale), s.mul(high, scale)]
+    }
+    #[inline(always)]
+    fn get(&self, index: usize) -> f32 {
+        self.tensor.get(index)
+    }
+    #[inline(always)]
+    fn bytes(&self) -> *const u8 {
+        self.tensor.packed.as_ptr()
+    }
+}
+
+/// A [`Source`] whose format is known only at run time.
+#[derive(Clone, Copy)]
+pub enum AnySource<'a, S: Simd> {
+    FourBit(FourBit<'a, S>),
+    Float(Floats<'a>),
+}
+
+/// Evaluates `$body` with `$source` bound to the [`Source`] in an [`AnySource`].
+macro_rules! with_source {
+    ($any:expr, |$source:ident| $body:expr) => {
+        match $any {
+            $crate::source::AnySource::FourBit($source) => $body,
+            $crate::source::AnySource::Float(floats) => {
+                use bnb_core::Floats;
+                $crate::simd::with_floats!(Floats, floats, |$source| $body)
+            }
+        }
+    };
+}
+pub(crate) use with_source;
+
+impl<'a, S: Simd> AnySource<'a, S> {
+    pub fn new(s: S, stored: Stored<'a>) -> Result<Self> {
+        match HostStored::new(stored)? {
+            HostStored::Float(floats) => Ok(Self::Float(floats)),
+            HostStored::FourBit(tensor) => {
+                Ok(Self::FourBit(FourBit { tensor, table: s.table_f32(tensor.quant_type.table()) }))
+            }
+            _ => Err(Error::Unsupported { operation: "this format", device: stored.device() }),
+        }
+    }
+
+    /// Fills `output` with the values from `start` on.
+    #[inline(always)]
+    pub fn decode<T: Lane>(&self, s: S, start: usize, output: &mut [T]) {
+        s.enter(
+            #[inline(always)]
+            || with_source!(*self, |source| source.decode(s, start, output)),
+        );
+    }
+
+    /// Hints that `len` values from `start` on, which may be out of range, come next.
+    #[inline(always)]
+    pub fn prefetch(&self, s: S, start: usize, len: usize) {
+        with_source!(self, |source| prefetch(s, source, start, len));
+    }
+}
+
+#[inline(always)]
+fn prefetch<S: Simd, W: Source<S>>(s: S, source: &W, start: usize, len: usize) {
+    let first = source.bytes().wrapping_add(start / RUN * W::RUN_BYTES);
+    for line in 0..(len / RUN * W::RUN_BYTES).div_ceil(64) {
+        s.prefetch(first.wrapping_add(line * 64));
+    }
+}
