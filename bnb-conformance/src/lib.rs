@@ -1,1 +1,31 @@
-//! bnb-conformance.
+//! The one list of cases that every bnb-rs backend must pass.
+//!
+//! Exact operations must give the bits of the [reference](bnb_core::Reference) and of the golden
+//! snapshot. Matmuls must stay within the bounds of their [precision](bnb_core::Precision). Every
+//! buffer lies between guard bytes, and outputs and the workspace start out poisoned.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! let report = bnb_conformance::run(Arc::new(bnb_core::Reference));
+//! assert_eq!(report.passed(), report.cases.len(), "{report}");
+//! ```
+
+mod case;
+mod cases;
+mod golden;
+#[doc(hidden)]
+pub mod kit;
+mod report;
+
+use std::sync::Arc;
+
+use bnb_core::Backend;
+pub use case::Case;
+pub use cases::cases;
+pub use report::{CaseResult, Outcome, Report};
+
+/// Runs every case on `backend`.
+pub fn run(backend: Arc<dyn Backend>) -> Report {
+    Report { cases: cases().iter().map(|case| case.run(&backend)).collect() }
+}

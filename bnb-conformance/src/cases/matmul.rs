@@ -1,0 +1,212 @@
+use bnb_core::ops::MatmulShape;
+use bnb_core::{BlockSize, DType, Precision, QuantType};
+
+use super::values::NON_FINITE;
+use super::{List, cycle};
+use crate::Case;
+use crate::kit::{Checked, FLOATS, Format, Matmul, MatmulSpec, Tensor, Trial, Weight};
+
+/// Row counts on both sides of the hand-overs between kernels and of their tile heights.
+const ROWS: [usize; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 65, 130];
+/// A row count each for the kernels for one, a few and many rows.
+const ROW_KINDS: [usize; 3] = [1, 3, 17];
+
+const FOUR_BIT: &[Format] = &[
+    Format::four_bit(QuantType::Nf4, false),
+    Format::four_bit(QuantType::Fp4, true),
+    Format::four_bit(QuantType::Nf4, true),
+    Format::four_bit(QuantType::Fp4, false),
+];
+const FLOAT: &[Format] =
+    &[Format::Float(DType::BF16), Format::Float(DType::F16), Format::Float(DType::F32)];
+
+pub fn add(list: &mut List) {
+    for formats in [FOUR_BIT, FLOAT] {
+        for transposed in [false, true] {
+            for precision in [Precision::Strict, Precision::Fast] {
+                let family = Family { formats, transposed, precision };
+                family.add_shapes(list);
+                family.add_types(list);
+                family.add_awkward_values(list);
+                if formats == FOUR_BIT {
+                    family.add_block_sizes(list);
+                }
+            }
+        }
+    }
+}
+
+/// One operation in one precision.
+#[derive(Clone, Copy)]
+struct Family {
+    formats: &'static [Format],
+    transposed: bool,
+    precision: Precision,
+}
+
+impl Family {
+    /// An `f32` product whose weight format and bias change with `turn`.
+    fn spec(self, turn: usize, rows: usize, out_features: usize, in_features: usize) -> MatmulSpec {
+        MatmulSpec {
+            shape: MatmulShape { rows, out_features, in_features },
+            transposed: self.transposed,
+            weight: cycle(self.formats, turn),
+            input: DType::F32,
+            output: DType::F32,
+            bias: cycle(&[None, Some(DType::F32)], turn / 2),
+            precision: self.precision,
+        }
+    }
+
+    fn add_shapes(self, list: &mut List) {
+        for (turn, rows) in ROWS.into_iter().enumerate() {
+            add_gaussian(list, self.spec(turn, rows, if rows < 65 { 35 } else { 17 }, 128));
+        }
+        for (turn, rows) in ROW_KINDS.into_iter().enumerate() {
+            // Blocks run across the ends of these rows.
+            for (index, in_features) in [65, 96, 100].into_iter().enumerate() {
+                add_gaussian(list, self.spec(turn + index, rows, 8, in_features));
+            }
+            for (index, (n, k)) in
+                [(1, 1), (3, 5), (1, 64), (67, 2), (2, 33)].into_iter().enumerate()
+            {
+                add_gaussian(list, self.spec(turn + index, rows, n, k));
+            }
+            add_gaussian(list, self.spec(turn, rows, 19, 192)).misalign();
+            add_gaussian(list, self.spec(turn + 2, rows, 5, 71)).misalign();
+            // Sums long enough to cross cache blocks and blocks of nested scales.
+            let (n, k) = if self.transposed { (531, 32) } else { (3, 5504) };
+            add_gaussian(list, self.spec(turn + 2, rows, n, k));
+        }
+        for rows in [1, 3] {
+            add_gaussian(list, self.spec(rows, rows, 8, 4304));
+        }
+        for (rows, n, k) in [(0, 4, 64), (2, 0, 64), (2, 4, 0), (17, 4, 0), (17, 0, 4), (0, 0, 0)] {
+            add_gaussian(list, self.spec(0, rows, n, k));
+            add_gaussian(list, self.spec(2, rows, n, k));
+        }
+    }
+
+    fn add_types(self, list: &mut List) {
+        let pairs = FLOATS.into_iter().flat_map(|input| FLOATS.map(|output| (input, output)));
+        for (index, (input, output)) in pairs.enumerate() {
+            for (turn, rows) in [1, 17].into_iter().enumerate() {
+                let spec = self.spec(index + index / 3 + turn, rows, 18, 64);
+                let bias = Some(cycle(&FLOATS, index / 3 + 2 * index + turn));
+                add_gaussian(list, MatmulSpec { input, output, bias, ..spec });
+            }
+        }
+    }
+
+    fn add_block_sizes(self, list: &mut List) {
+        for (index, &block_size) in BlockSize::ALL.iter().enumerate() {
+            let block = block_size.get();
+            // Whole blocks in a row, then rows that are no multiple of a block.
+            let shapes =
+                [(1, 3, block.max(128)), (9, 2, block.max(128)), (2, block / 128 + 5, 160)];
+            for (turn, (rows, n, k)) in shapes.into_iter().enumerate() {
+                let quant_type = cycle(QuantType::ALL, index + turn);
+                let nested = cycle(&[false, true], index / 2 + turn);
+                let weight = Format::FourBit { quant_type, block_size, nested };
+                add_gaussian(list, MatmulSpec { weight, ..self.spec(turn, rows, n, k) });
+            }
+        }
+    }
+
+    fn add_awkward_values(self, list: &mut List) {
+        let changes: [(&str, Change); 9] = [
+            ("outliers", outliers),
+            ("every factor at its largest", saturate),
+            ("zero activations", zero_activations),
+            ("huge activations", |problem| scale_input(problem, 1e35)),
+            ("tiny activations", |problem| scale_input(problem, 1e-33)),
+            ("denormal activations", |problem| scale_input(problem, 1e-39)),
+            ("zero, negative and denormal scales", odd_scales),
+            ("non-finite activations", non_finite_activations),
+            ("non-finite weights", non_finite_weights),
+        ];
+        for (name, change) in changes {
+            for rows in ROW_KINDS {
+                let (n, k) = if self.transposed { (66, 64) } else { (7, 192) };
+                add_changed(list, name, self.spec(0, rows, n, k), change);
+            }
+            add_changed(list, name, self.spec(0, 2, 7, 100), change);
+        }
+    }
+}
+
+fn add_gaussian(list: &mut List, spec: MatmulSpec) -> &mut Case {
+    list.add(spec.operation(), spec.to_string(), move |trial: &mut Trial| {
+        let problem = spec.gaussian(&mut trial.rng)?;
+        trial.verify(&problem).map(drop)
+    })
+}
+
+/// Turns Gaussian data into something harder.
+type Change = fn(&mut Matmul) -> Checked;
+
+fn add_changed(list: &mut List, name: &str, spec: MatmulSpec, change: Change) {
+    list.add(spec.operation(), format!("{name}, {spec}"), move |trial| {
+        let mut problem = Matmul { gaussian: false, ..spec.gaussian(&mut trial.rng)? };
+        change(&mut problem)?;
+        trial.verify(&problem).map(drop)
+    });
+}
+
+fn map_input(problem: &mut Matmul, change: impl Fn(usize, f32) -> f32) -> Checked {
+    let values = problem.input.to_f32().into_iter().enumerate().map(|(i, x)| change(i, x));
+    problem.input = Tensor::floats(problem.spec.input, &values.collect::<Vec<_>>());
+    Ok(())
+}
+
+fn scale_input(problem: &mut Matmul, factor: f32) -> Checked {
+    map_input(problem, |_, x| x * factor)
+}
+
+fn outliers(problem: &mut Matmul) -> Checked {
+    map_input(problem, |i, x| if i % 149 == 5 { x * cycle(&[3e4, 100.0], i) } else { x })
+}
+
+/// Overflows an integer sum that is held too long.
+fn saturate(problem: &mut Matmul) -> Checked {
+    let depth = problem.spec.widths().0;
+    problem.weight = Weight::encode(problem.spec.weight, &vec![-0.5; problem.weight.len])?;
+    map_input(problem, |i, _| cycle(&[-3.0, 3.0], i / depth))
+}
+
+/// The first group of 64, and all of the second row.
+fn zero_activations(problem: &mut Matmul) -> Checked {
+    let depth = problem.spec.widths().0;
+    map_input(problem, |i, x| if i < 64 || i / depth == 1 { 0.0 } else { x })
+}
+
+/// The scales of a 4-bit weight, or the values of a float one.
+fn factors(weight: &mut Weight) -> &mut Tensor {
+    weight.scales.first_mut().unwrap_or(&mut weight.values)
+}
+
+fn odd_scales(problem: &mut Matmul) -> Checked {
+    let factors = factors(&mut problem.weight);
+    for index in (0..factors.count()).step_by(2) {
+        factors.set(index, cycle(&[0.0, -0.07, 1e-39], index));
+    }
+    Ok(())
+}
+
+/// Every other row has one; the rows between must not suffer.
+fn non_finite_activations(problem: &mut Matmul) -> Checked {
+    let depth = problem.spec.widths().0;
+    for row in (0..problem.spec.shape.rows).step_by(2) {
+        let column = cycle(&[depth - 1, 0, depth / 2, 3], row / 2);
+        problem.input.set(row * depth + column, cycle(&NON_FINITE, row / 2));
+    }
+    Ok(())
+}
+
+fn non_finite_weights(problem: &mut Matmul) -> Checked {
+    let factors = factors(&mut problem.weight);
+    for (index, value) in [3, factors.count() - 1].into_iter().zip(NON_FINITE) {
+        factors.set(index, value);
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+#![allow(missing_docs, reason = "the fields are the arguments of the operations")]
+
+use std::fmt;
+
+use bnb_core::ops::MatmulShape;
+use bnb_core::{DType, DeviceKind, Operation, Precision, Result};
+
+use super::guarded::NAN_BYTE;
+use super::{Arguments, Checked, Format, Problem, Rng, Tensor, Weight, tolerance};
+
+/// A matmul without its data.
+#[derive(Clone, Copy, Debug)]
+pub struct MatmulSpec {
+    pub shape: MatmulShape,
+    pub transposed: bool,
+    pub weight: Format,
+    pub input: DType,
+    pub output: DType,
+    /// The transposed form has no bias, whatever this says.
+    pub bias: Option<DType>,
+    pub precision: Precision,
+}
+
+impl MatmulSpec {
+    /// The name of its operation.
+    pub fn operation(&self) -> &'static str {
+        match (self.weight, self.transposed) {
+            (Format::FourBit { .. }, false) => "matmul_4bit",
+            (Format::FourBit { .. }, true) => "matmul_4bit_transposed",
+            (Format::Float(_), false) => "matmul_float",
+            (Format::Float(_), true) => "matmul_float_transposed",
+        }
+    }
+
+    /// The length of an input row and of an output row.
+    pub fn widths(&self) -> (usize, usize) {
+        let MatmulShape { out_features, in_features, .. } = self.shape;
+        if self.transposed { (out_features, in_features) } else { (in_features, out_features) }
+    }
+
+    fn bias(&self) -> Option<DType> {
+        self.bias.filter(|_| !self.transposed)
+    }
+
+    /// The problem with Gaussian data.
+    pub fn gaussian(self, rng: &mut Rng) -> Checked<Matmul> {
+        let (depth, columns) = self.widths();
+        let weights = rng.weights(depth * columns, self.weight.block().max(32));
+        Ok(Matmul {
+            spec: self,
+            input: Tensor::floats(self.input, &rng.gaussian(self.shape.rows * depth, 1.0)),
+            weight: Weight::encode(self.weight, &weights)?,
+            bias: self.bias().map(|dtype| Tensor::floats(dtype, &rng.gaussian(columns, 0.1))),
+            gaussian: true,
+        })
+    }
+}
+
+impl fmt::Display for MatmulSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shape, weight, input, output, precision, .. } = self;
+        let MatmulShape { rows, out_features, in_features } = shape;
+        write!(f, "{precision}, {rows} rows, {out_features}x{in_features} {weight}, ")?;
+        write!(f, "{input} to {output}")?;
+        self.bias().map_or(Ok(()), |bias| write!(f, ", {bias} bias"))
+    }
+}
+
+/// A matmul, judged against its product in `f64`.
+pub struct Matmul {
+    pub spec: MatmulSpec,
+    pub input: Tensor,
+    pub weight: Weight,
+    pub bias: Option<Tensor>,
+    /// Whether the limit on the relative L2 error applies, besides the bound on each element.
+    pub gaussian: bool,
+}
+
+impl Problem for Matmul {
+    const EXACT: bool = false;
+
+    fn inputs(&self) -> Vec<&Tensor> {
+        [vec![&self.input], self.weight.tensors(), self.bias.iter().collect()].concat()
+    }
+
+    fn outputs(&self) -> Vec<Tensor> {
+        let len = self.spec.shape.rows * self.spec.widths().1;
+        let mut output = Tensor::poisoned(self.spec.output, len);
+        // NaN also catches a kernel that clears by multiplying by 0, but other data may expect it.
+        if self.gaussian {
+            output.bytes.fill(NAN_BYTE);
+        }
+        vec![output]
+    }
+
+    fn bind<'a>(&self, args: &mut Arguments<'a>) -> Result<Operation<'a>> {
+        let MatmulSpec { shape, precision, transposed, .. } = self.spec;
+        let (input, weight, output) = (args.input()?, self.weight.bind(args)?, args.output()?);
+        if transposed {
+            return Operation::matmul_transposed(shape, input, weight, output, precision);
+        }
+        let bias = self.bias.as_ref().map(|_| args.input()).transpose()?;
+        Operation::matmul(shape, input, weight, bias, output, precision)
+    }
+
+    fn judge(&self, outputs: &[Tensor], device: DeviceKind) -> Checked {
+        tolerance::judge(self, &outputs[0].to_f32(), device)
+    }
+}

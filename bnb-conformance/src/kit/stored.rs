@@ -1,0 +1,120 @@
+#![allow(missing_docs, reason = "the fields are those of `Packed4bit`")]
+
+use std::fmt;
+
+use bnb_core::format::{NESTED_BLOCK, nested_offset, signed_map};
+use bnb_core::ops::{Packed4bit, Scales, Stored};
+use bnb_core::{BlockSize, DType, QuantType, Result};
+
+use super::{Arguments, Checked, Dequantize, Problem, Quantize4bit, QuantizeBlockwise, Tensor};
+
+/// How a weight is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    FourBit { quant_type: QuantType, block_size: BlockSize, nested: bool },
+    Float(DType),
+}
+
+impl Format {
+    /// `quant_type` in blocks of 64.
+    pub const fn four_bit(quant_type: QuantType, nested: bool) -> Self {
+        Self::FourBit { quant_type, block_size: BlockSize::DEFAULT, nested }
+    }
+
+    /// How many values share a scale.
+    pub fn block(self) -> usize {
+        match self {
+            Self::FourBit { block_size, .. } => block_size.get(),
+            Self::Float(_) => 1,
+        }
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::FourBit { quant_type, block_size, nested } => {
+                write!(f, "{quant_type}/{block_size}{}", if nested { " nested" } else { "" })
+            }
+            Self::Float(dtype) => dtype.fmt(f),
+        }
+    }
+}
+
+/// Stored values on the host.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    pub format: Format,
+    pub len: usize,
+    /// The packed codes, or the floats.
+    pub values: Tensor,
+    /// Nothing for floats, one tensor for plain scales, or the four of [`Scales::Nested`].
+    pub scales: Vec<Tensor>,
+}
+
+impl Weight {
+    /// `values` as the reference stores them.
+    pub fn encode(format: Format, values: &[f32]) -> Checked<Self> {
+        let (quant_type, block_size, nested) = match format {
+            Format::Float(dtype) => return Ok(Self::float(Tensor::floats(dtype, values))),
+            Format::FourBit { quant_type, block_size, nested } => (quant_type, block_size, nested),
+        };
+        let input = Tensor::floats(DType::F32, values);
+        let mut scales = Quantize4bit { input, quant_type, block_size }.reference()?;
+        let packed = scales.remove(0);
+        if nested {
+            scales = nest(&scales[0].to_f32())?;
+        }
+        Ok(Self { format, len: values.len(), values: packed, scales })
+    }
+
+    /// Floats, as they are.
+    pub fn float(values: Tensor) -> Self {
+        Self { format: Format::Float(values.dtype), len: values.count(), values, scales: vec![] }
+    }
+
+    /// The values as the reference decodes them.
+    pub fn decode(&self) -> Checked<Vec<f32>> {
+        Ok(Dequantize::whole(self, DType::F32).reference()?[0].to_f32())
+    }
+
+    /// The scale that goes with each value. A float is its own.
+    pub fn decode_scales(&self) -> Checked<Vec<f32>> {
+        let mut ones = self.clone();
+        if let Format::FourBit { quant_type, .. } = self.format {
+            ones.values.bytes.fill(quant_type.encode(1.0) * 0x11);
+        }
+        ones.decode()
+    }
+
+    pub(super) fn tensors(&self) -> Vec<&Tensor> {
+        std::iter::once(&self.values).chain(&self.scales).collect()
+    }
+
+    pub(super) fn bind<'a>(&self, args: &mut Arguments<'a>) -> Result<Stored<'a>> {
+        let values = args.input()?;
+        let Format::FourBit { quant_type, block_size, nested } = self.format else {
+            return Ok(Stored::Float(values));
+        };
+        let scales = if nested {
+            let (codes, absmax) = (args.input()?, args.input()?);
+            Scales::Nested { codes, absmax, map: args.input()?, offset: args.input()? }
+        } else {
+            Scales::Plain(args.input()?)
+        };
+        Ok(Packed4bit::new(quant_type, block_size, self.len, values, scales)?.into())
+    }
+}
+
+fn nest(scales: &[f32]) -> Checked<Vec<Tensor>> {
+    let offset = nested_offset(scales);
+    let centred: Vec<f32> = scales.iter().map(|scale| scale - offset).collect();
+    let problem = QuantizeBlockwise {
+        input: Tensor::floats(DType::F32, &centred),
+        map: Tensor::floats(DType::F32, signed_map()),
+        block_size: NESTED_BLOCK,
+    };
+    let mut parts = problem.reference()?;
+    parts.extend([problem.map, Tensor::floats(DType::F32, &[offset])]);
+    Ok(parts)
+}

@@ -1,0 +1,79 @@
+use bnb_core::DType;
+use half::{bf16, f16};
+
+/// Flat elements on the host, as little-endian bytes.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// Their bytes.
+    pub bytes: Vec<u8>,
+}
+
+impl Tensor {
+    /// `values`, rounded to a float type.
+    pub fn floats(dtype: DType, values: &[f32]) -> Self {
+        Self::from_bits(dtype, values.iter().map(|&value| narrow(dtype, value)))
+    }
+
+    /// Bytes.
+    pub fn codes(bytes: Vec<u8>) -> Self {
+        Self { dtype: DType::U8, bytes }
+    }
+
+    /// Elements with the given bit patterns.
+    pub fn from_bits(dtype: DType, patterns: impl IntoIterator<Item = u64>) -> Self {
+        let mut bytes = Vec::new();
+        for pattern in patterns {
+            bytes.extend_from_slice(&pattern.to_le_bytes()[..dtype.size()]);
+        }
+        Self { dtype, bytes }
+    }
+
+    /// `len` elements that no case expects: a huge finite value in every float type.
+    pub fn poisoned(dtype: DType, len: usize) -> Self {
+        Self { dtype, bytes: vec![0x7b; len * dtype.size()] }
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    /// Each element's bit pattern, with one pattern for all NaNs.
+    pub fn bits(&self) -> impl Iterator<Item = u64> {
+        self.bytes.chunks_exact(self.dtype.size()).map(|bytes| {
+            let bits = bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            let nan = self.dtype.is_float() && widen(self.dtype, bits).is_nan();
+            if nan { narrow(self.dtype, f32::from_bits(0x7fc0_0000)) } else { bits }
+        })
+    }
+
+    /// The values of a float tensor.
+    pub fn to_f32(&self) -> Vec<f32> {
+        self.bits().map(|bits| widen(self.dtype, bits)).collect()
+    }
+
+    /// Replaces one element of a float tensor.
+    pub fn set(&mut self, index: usize, value: f32) {
+        let size = self.dtype.size();
+        let bytes = narrow(self.dtype, value).to_le_bytes();
+        self.bytes[index * size..][..size].copy_from_slice(&bytes[..size]);
+    }
+}
+
+fn narrow(dtype: DType, value: f32) -> u64 {
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_bits().into(),
+        DType::BF16 => bf16::from_f32(value).to_bits().into(),
+        _ => value.to_bits().into(),
+    }
+}
+
+fn widen(dtype: DType, bits: u64) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_bits(bits as u16).to_f32(),
+        DType::BF16 => bf16::from_bits(bits as u16).to_f32(),
+        _ => f32::from_bits(bits as u32),
+    }
+}

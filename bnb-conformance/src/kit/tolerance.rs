@@ -1,0 +1,125 @@
+//! How far a matmul may be from the `f64` product: the promises of [`Precision`].
+
+use bnb_core::{DType, DeviceKind, Precision};
+use half::{bf16, f16};
+
+use super::{Checked, Matmul, Tensor, require};
+
+/// How many activations `Fast` may round under one scale.
+const GROUP: usize = 64;
+const F32_ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
+const SMALLEST_F32: f64 = f32::from_bits(1) as f64;
+/// A matrix unit may round both factors to bf16.
+const MATRIX_UNIT_ROUNDING: f64 = bf16::EPSILON.to_f64_const();
+
+/// One output in `f64`, and the sizes that its allowed error depends on.
+#[derive(Default)]
+struct Product {
+    exact: f64,
+    magnitude: f64,
+    squares: f64,
+    /// What rounding the factors to integers may cost.
+    integer_error: f64,
+    /// How much the other factor magnifies the errors of denormals.
+    underflow_gain: f64,
+}
+
+impl Product {
+    fn new(input: &[f32], weights: &[f32], scales: &[f32], bias: f64) -> Self {
+        let mut this = Self { exact: bias, magnitude: bias.abs(), ..Self::default() };
+        for start in (0..input.len()).step_by(GROUP) {
+            let (mut sum, mut largest, mut scale) = (0.0, 0.0_f64, 0.0_f64);
+            for i in start..input.len().min(start + GROUP) {
+                let x = f64::from(input[i]);
+                let term = x * f64::from(weights[i]);
+                this.exact += term;
+                this.magnitude += term.abs();
+                this.squares += term * term;
+                sum += x.abs();
+                largest = largest.max(x.abs());
+                scale = scale.max(scales[i].abs().into());
+            }
+            this.integer_error += scale * (sum / 4096.0 + largest / 1000.0);
+            this.underflow_gain += sum + GROUP as f64 * (1.0 + scale);
+        }
+        this
+    }
+
+    fn allowed_error(&self, depth: usize, precision: Precision, device: DeviceKind) -> f64 {
+        // Each addition may round, in any order, and so may a few multiplications.
+        let strict =
+            (depth + 8) as f64 * F32_ROUNDING * self.magnitude + SMALLEST_F32 * self.underflow_gain;
+        match (precision, device) {
+            (Precision::Strict, _) => strict,
+            (_, DeviceKind::Cpu) => strict + self.integer_error,
+            _ => strict + self.integer_error + MATRIX_UNIT_ROUNDING * self.magnitude,
+        }
+    }
+}
+
+fn l2_limit(precision: Precision, device: DeviceKind) -> f64 {
+    match (precision, device) {
+        (Precision::Strict, _) => 1e-5,
+        (_, DeviceKind::Cpu) => 3e-4,
+        _ => 5e-3,
+    }
+}
+
+fn round(dtype: DType, value: f64) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_f32(value as f32).to_f32(),
+        DType::BF16 => bf16::from_f32(value as f32).to_f32(),
+        _ => value as f32,
+    }
+}
+
+/// The most that the final cast can have moved a value that became `output`.
+fn cast_error(dtype: DType, output: f32) -> f64 {
+    let power_of_two = f64::from(f32::from_bits(output.to_bits() & 0x7f80_0000));
+    match dtype {
+        DType::F16 => power_of_two.max(f16::MIN_POSITIVE.into()) * f16::EPSILON.to_f64() / 2.0,
+        DType::BF16 => power_of_two * bf16::EPSILON.to_f64() / 2.0,
+        _ => 0.0,
+    }
+}
+
+pub fn judge(problem: &Matmul, outputs: &[f32], device: DeviceKind) -> Checked {
+    let spec = problem.spec;
+    let (depth, columns) = spec.widths();
+    let by_output_column = |values: Vec<f32>| match spec.transposed {
+        true => (0..values.len()).map(|i| values[i % depth * columns + i / depth]).collect(),
+        false => values,
+    };
+    let weights = by_output_column(problem.weight.decode()?);
+    let scales = by_output_column(problem.weight.decode_scales()?);
+    let input = problem.input.to_f32();
+    let bias = problem.bias.as_ref().map_or(vec![0.0; columns], Tensor::to_f32);
+
+    let (mut error, mut size, mut typical_size) = (0.0, 0.0, 0.0);
+    for (at, &output) in outputs.iter().enumerate() {
+        let (row, column) = (at / columns, at % columns);
+        let line = |index: usize| index * depth..(index + 1) * depth;
+        let (x, w, s) = (&input[line(row)], &weights[line(column)], &scales[line(column)]);
+        let product = Product::new(x, w, s, bias[column].into());
+        let (exact, allowed) =
+            (product.exact, product.allowed_error(depth, spec.precision, device));
+        let within = match exact.is_finite() {
+            true => (round(spec.output, exact - allowed)..=round(spec.output, exact + allowed))
+                .contains(&output),
+            false => !output.is_finite(),
+        };
+        require(within, || {
+            format!("row {row}, column {column}: {output:e} is not {exact:.7e} +- {allowed:.1e}")
+        })?;
+        let miss = ((f64::from(output) - exact).abs() - cast_error(spec.output, output)).max(0.0);
+        error += miss * miss;
+        size += exact * exact;
+        typical_size += product.squares;
+    }
+
+    // A handful of outputs can cancel to nearly nothing by chance, which says nothing of a kernel.
+    let (size, limit) = (f64::max(size, typical_size), l2_limit(spec.precision, device));
+    require(!problem.gaussian || error <= limit * limit * size, || {
+        format!("the relative error is {:.1e}, above {limit:e}", (error / size).sqrt())
+    })
+}
