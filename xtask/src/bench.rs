@@ -1,0 +1,30 @@
+//! `cargo xtask bench`.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, ensure};
+
+use crate::cargo;
+
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub struct Options {
+    /// Passed on to the benchmark, whose --help lists them
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    for variable in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "CARGO_BUILD_RUSTFLAGS"] {
+        let flags = std::env::var(variable).unwrap_or_default();
+        ensure!(
+            !flags.contains("target-cpu") && !flags.contains("target-feature"),
+            "unset {variable}: the benchmark times the default build, as users get it"
+        );
+    }
+    // Cargo runs at the root so that relative paths among the arguments start there.
+    let mut bench = cargo::command();
+    bench.args(["run", "--release", "--manifest-path", "bench/Cargo.toml"]);
+    bench.args(["--config", "bench/.cargo/config.toml", "--"]).args(&options.arguments);
+    cargo::run(&mut bench, "the benchmark failed (its peer needs cmake, C++ and libclang to build)")
+}
