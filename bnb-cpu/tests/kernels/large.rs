@@ -1,0 +1,106 @@
+//! Problems big enough to be split between threads and to cross cache blocks.
+
+use bnb_conformance::kit::{
+    Dequantize, DequantizeBlockwise, FLOATS, Format, MatmulSpec, Problem, Quantize4bit,
+    QuantizeBlockwise, Rng, Tensor, Weight,
+};
+use bnb_core::format::signed_map;
+use bnb_core::ops::MatmulShape;
+use bnb_core::{BlockSize, DType, Precision, QuantType};
+
+use crate::{all_backends, verify};
+
+const LEN: usize = (1 << 19) + 4133;
+
+#[test]
+fn four_bit_encoding_and_decoding() {
+    let (sets, mut rng) = (all_backends(), Rng::new(1));
+    let kinds =
+        [(QuantType::Nf4, 32, true), (QuantType::Fp4, 4096, false), (QuantType::Nf4, 64, false)];
+    for (dtype, (quant_type, block, nested)) in FLOATS.into_iter().zip(kinds) {
+        let (values, block_size) = (rng.weights(LEN, block), BlockSize::new(block).unwrap());
+        let input = Tensor::floats(dtype, &values);
+        verify(&sets, &Quantize4bit { input, quant_type, block_size }, false).unwrap();
+
+        let format = Format::FourBit { quant_type, block_size, nested };
+        let source = &Weight::encode(format, &values).unwrap();
+        for start in [0, 1001] {
+            verify(&sets, &Dequantize { source, start, len: LEN - start, dtype }, false).unwrap();
+        }
+    }
+}
+
+#[test]
+fn blockwise_encoding_and_decoding() {
+    let (sets, mut rng) = (all_backends(), Rng::new(2));
+    for (dtype, block_size) in FLOATS.into_iter().zip([256, 1001, LEN / 2]) {
+        let input = Tensor::floats(dtype, &rng.weights(LEN, block_size));
+        let map = Tensor::floats(DType::F32, signed_map());
+        let encoding = QuantizeBlockwise { input, map, block_size };
+        verify(&sets, &encoding, false).unwrap();
+        let decoding = DequantizeBlockwise::undo(&encoding, &encoding.reference().unwrap(), dtype);
+        verify(&sets, &decoding, false).unwrap();
+    }
+}
+
+#[test]
+fn casts_of_every_16_bit_pattern() {
+    let sets = all_backends();
+    for from in [DType::F16, DType::BF16] {
+        let source = Weight::float(Tensor::from_bits(from, 0..LEN as u64));
+        for to in FLOATS {
+            verify(&sets, &Dequantize::whole(&source, to), false).unwrap();
+        }
+    }
+}
+
+fn matmuls(formats: [Format; 2], transposed: bool) {
+    let (sets, mut rng) = (all_backends(), Rng::new(3));
+    let shapes = [
+        (1, 1031, 576),
+        (2, 67, 11008),
+        (3, 517, 1001),
+        (16, 263, 1088),
+        (9, 2101, 128),
+        (70, 131, 330),
+        (530, 101, 128),
+    ];
+    for (index, (rows, out_features, in_features)) in shapes.into_iter().enumerate() {
+        for precision in [Precision::Strict, Precision::Fast] {
+            let spec = MatmulSpec {
+                shape: MatmulShape { rows, out_features, in_features },
+                transposed,
+                weight: formats[index % 2],
+                input: FLOATS[index % 3],
+                output: FLOATS[index / 2 % 3],
+                bias: Some(DType::F32),
+                precision,
+            };
+            assert_eq!(verify(&sets, &spec.gaussian(&mut rng).unwrap(), false), Ok(()), "{spec}");
+        }
+    }
+}
+
+const FOUR_BIT: [Format; 2] =
+    [Format::four_bit(QuantType::Nf4, true), Format::four_bit(QuantType::Fp4, false)];
+const FLOAT: [Format; 2] = [Format::Float(DType::BF16), Format::Float(DType::F16)];
+
+#[test]
+fn four_bit_matmul() {
+    matmuls(FOUR_BIT, false);
+}
+
+#[test]
+fn four_bit_transposed_matmul() {
+    matmuls(FOUR_BIT, true);
+}
+
+#[test]
+fn float_matmul() {
+    matmuls(FLOAT, false);
+}
+
+#[test]
+fn float_transposed_matmul() {
+    matmuls(FLOAT, true);
+}
