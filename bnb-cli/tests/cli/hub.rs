@@ -46,30 +46,37 @@ impl Hub {
     }
 }
 
+/// Like the Hub, describes a file in a redirect to its bytes. The first transfer of each breaks.
 fn respond(mut stream: TcpStream, files: &Files, log: &Sender<String>) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
     let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-    let has = |header: &str| request.iter().any(|line| line.eq_ignore_ascii_case(header));
+    let header = |name: &str| request.iter().find_map(|line| line.strip_prefix(name));
     let path = request[0].split(' ').nth(1).unwrap();
-    let file = path.strip_prefix("/owner/tiny/resolve/main/");
-    log.send(file.unwrap_or("listing").to_owned()).unwrap();
-
-    let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
-    let listing = json!({"sha": "c0ffee", "siblings": siblings}).to_string().into_bytes();
-    let whole = file.map_or(&listing, |file| &files[file]);
-    let (status, body) = match (has("authorization: bearer key"), has("range: bytes=0-0")) {
-        (false, _) => (401, &[][..]),
-        (true, true) => (206, &whole[..1]),
-        (true, false) => (200, &whole[..]),
+    let mut reply = |status: u16, headers: &str, len: usize, body: &[u8]| {
+        let head = format!("HTTP/1.1 {status} -\r\n{headers}Content-Length: {len}\r\n");
+        stream.write_all(&[head.as_bytes(), b"Connection: close\r\n\r\n", body].concat()).unwrap();
     };
-    let head = format!(
-        "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\nX-Repo-Commit: c0ffee\r\n\
-         Content-Range: bytes 0-0/{}\r\nETag: {}\r\n\r\n",
-        body.len(),
-        whole.len(),
-        file.unwrap_or("listing").replace('.', "-"),
-    );
-    stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+    if header("Authorization: ") != Some("Bearer key") {
+        reply(401, "", 0, &[]);
+    } else if let Some(file) = path.strip_prefix("/owner/tiny/resolve/c0ffee/") {
+        log.send(file.to_owned()).unwrap();
+        let (host, size) = (header("Host: ").unwrap(), files[file].len());
+        let headers = format!(
+            "Location: http://{host}/bytes/{file}\r\nX-Linked-Etag: \"{file}-1\"\r\n\
+             X-Linked-Size: {size}\r\n"
+        );
+        reply(302, &headers, 0, &[]);
+    } else if let Some(bytes) = path.strip_prefix("/bytes/").map(|file| &files[file]) {
+        match header("Range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()) {
+            None => reply(200, "", bytes.len(), &bytes[..bytes.len() / 2]),
+            Some(start) => reply(206, "", bytes.len() - start, &bytes[start..]),
+        }
+    } else {
+        log.send("listing".into()).unwrap();
+        let siblings: Vec<_> = files.keys().map(|name| json!({"rfilename": name})).collect();
+        let listing = json!({"sha": "c0ffee", "siblings": siblings}).to_string();
+        reply(200, "", listing.len(), listing.as_bytes());
+    }
 }
 
 fn llama() -> Files {
@@ -97,13 +104,14 @@ fn only_the_needed_files_are_fetched_and_only_once() {
     for mut files in [llama(), sharded("part.safetensors")] {
         let needed: Vec<String> = files.keys().cloned().collect();
         files.extend(["pytorch_model.bin", "other.safetensors"].map(|name| (name.into(), vec![0])));
-        let (hub, home) = (Hub::serve(files), tempfile::tempdir().unwrap());
+        let (hub, home) = (Hub::serve(files.clone()), tempfile::tempdir().unwrap());
         let answer = hub.generate(home.path()).succeeds();
         let mut fetched = hub.requested().split_off(1);
         fetched.sort();
         fetched.dedup();
         assert_eq!(fetched, needed);
-        assert!(home.path().join("hub/models--owner--tiny/snapshots/c0ffee/config.json").exists());
+        let snapshot = home.path().join("hub/models--owner--tiny/snapshots/c0ffee");
+        assert!(needed.iter().all(|file| fs::read(snapshot.join(file)).unwrap() == files[file]));
 
         assert_eq!(hub.generate(home.path()).succeeds(), answer);
         assert_eq!(hub.requested(), ["listing"]);

@@ -1,0 +1,87 @@
+//! One model's part of Hugging Face's cache: `blobs/ETAG` holds contents, `snapshots/COMMIT/FILE`
+//! links to them, and `refs/main` names the newest commit.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::is_plain_name;
+
+pub struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, model: &str) -> Self {
+        let name = format!("models--{}", model.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> Result<PathBuf> {
+        ensure!(is_plain_name(commit), "{commit:?} is not a commit");
+        Ok(self.folder.join("snapshots").join(commit))
+    }
+
+    pub fn main_snapshot(&self) -> Option<PathBuf> {
+        self.snapshot(fs::read_to_string(self.folder.join("refs/main")).ok()?.trim()).ok()
+    }
+
+    pub fn set_main(&self, commit: &str) -> Result<()> {
+        // A complete cache may be read-only.
+        if self.main_snapshot() == Some(self.snapshot(commit)?) {
+            return Ok(());
+        }
+        let draft = self.folder.join(format!("refs/main.{}.tmp", std::process::id()));
+        writing(&draft, |draft| {
+            fs::write(draft, commit)?;
+            fs::rename(draft, draft.with_file_name("main"))
+        })
+    }
+
+    /// Makes `file` in a snapshot. If its contents are new, `complete` writes what they lack.
+    pub fn add(
+        &self,
+        file: &Path,
+        etag: &str,
+        complete: impl FnOnce(&mut File) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(is_plain_name(etag), "{etag:?} is not an ETag");
+        let lock = writing(&self.locks.join(format!("{etag}.lock")), |path| File::create(path))?;
+        lock.lock().context("cannot lock the cache")?;
+        if file.exists() {
+            return Ok(());
+        }
+        let blob = self.folder.join("blobs").join(etag);
+        if !blob.exists() {
+            let draft = blob.with_file_name(format!("{etag}.incomplete"));
+            let open =
+                |path: &Path| File::options().create(true).write(true).truncate(false).open(path);
+            let mut partial = writing(&draft, open)?;
+            complete(&mut partial)
+                .with_context(|| format!("cannot complete {}", draft.display()))?;
+            writing(&blob, |blob| partial.sync_all().and_then(|()| fs::rename(&draft, blob)))?;
+        }
+        writing(file, |file| {
+            link(&Path::new("../../blobs").join(etag), file).or_else(|_| fs::rename(&blob, file))
+        })
+    }
+}
+
+/// Runs `write` on `path` once its folder exists, and names the path in any error.
+fn writing<T>(path: &Path, write: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+    let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| write(path));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(unix)]
+fn link(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+#[cfg(not(unix))]
+fn link(_target: &Path, _link: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
