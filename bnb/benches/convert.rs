@@ -1,5 +1,7 @@
 //! The heap and time that conversion takes, on synthetic models of one and ten times the size of
-//! SmolLM2-135M. Run it with `cargo bench -p bnb --bench convert`; it needs 7 GB of disk.
+//! SmolLM2-135M. Run it with `cargo bench -p bnb --bench convert`.
+//!
+//! It needs 7 GB in `TMPDIR`. Point that at a RAM disk to keep the disk's speed out of the times.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::error::Error;
@@ -112,7 +114,7 @@ fn main() -> Result {
     let options = QuantizeOptions::new(Quantization::FourBit(config));
     println!("{:<20} float MB largest MB heap MB seconds  MB/s", "");
     for (name, dimensions) in MODELS {
-        let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        let home = tempfile::tempdir()?;
         let (small, back) = (home.path().join("small"), home.path().join("back"));
         let largest = write_model(home.path(), dimensions)?;
         measure(&format!("quantize {name}"), largest, || {

@@ -97,6 +97,16 @@ def assert_loads_as_reported(model, report):
     assert loaded == {t["name"] for t in report["tensors"] if t["outcome"] == "quantized"}
 
 
+def assert_decodes_to(model, restored):
+    for name, module in model.named_modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            weight = module.weight
+            decoded = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
+            is_conv1d = module.source_cls is not torch.nn.Linear
+            expected = decoded.T if is_conv1d else decoded
+            assert torch.equal(restored.get_submodule(name).weight, expected), name
+
+
 @pytest.fixture(scope="module", params=REAL_MODELS)
 def real_model(request):
     patterns = ["*config.json", "tokenizer.json", "vocab.json", "merges.txt", "model.safetensors"]
@@ -117,14 +127,7 @@ def test_real_model_is_the_same_byte_for_byte(bnb, real_model, quant, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(ours)("Hello").input_ids
 
     bnb("dequantize", theirs, back)
-    restored = load(causal, back)
-    for name, module in model.named_modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
-            weight = module.weight
-            decoded = bitsandbytes.functional.dequantize_4bit(weight.data, weight.quant_state)
-            is_conv1d = module.source_cls is not torch.nn.Linear
-            expected = decoded.T if is_conv1d else decoded
-            assert torch.equal(restored.get_submodule(name).weight, expected), name
+    assert_decodes_to(model, load(causal, back))
     assert torch.equal(logits(model), logits(load(causal, theirs)))
 
 
@@ -149,15 +152,14 @@ def test_double_quantization_has_the_same_codes_and_scales_as_close(bnb, real_mo
         assert torch.equal(ours[name], theirs[name]), name
         exact = plain[f"{name}.absmax"].double()
         our_error, their_error = ((nested_scales(k, name) - exact).norm() for k in (ours, theirs))
-        # The two means can differ in their last bit, which moves every scale by as much.
-        assert our_error <= their_error * (1 + 1e-5), name
+        assert our_error <= their_error, name
         text = bytes(ours[f"{name}.quant_state.bitsandbytes__nf4"].tolist()).decode()
         assert text == json.dumps(json.loads(text))
 
     model = load(causal, folders[1])
     assert_loads_as_reported(model, report)
-    expected = logits(load(causal, folders[2]))
-    assert (logits(model) - expected).norm() < 0.1 * expected.norm()
+    bnb("dequantize", folders[1], tmp_path / "back")
+    assert_decodes_to(model, load(causal, tmp_path / "back"))
 
 
 @pytest.mark.parametrize("class_name", CLASSES)
