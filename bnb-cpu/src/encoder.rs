@@ -7,28 +7,47 @@ use bnb_core::format::{CodeMap, midpoint, nearest_code, signed_map, unsigned_map
 
 use crate::simd::{Line, Simd};
 
-/// The thresholds that one step of a binary search may meet, by the steps taken before it.
+/// The thresholds that one step of a binary search may meet, by [`Search::path`].
 fn level<const N: usize>(threshold: impl Fn(usize) -> f32, entries: usize, step: u32) -> [f32; N] {
     let span = entries >> step;
-    std::array::from_fn(|path| threshold(path % (1 << step) * span + span / 2 - 1))
+    std::array::from_fn(|path| threshold(reverse(path, step) * span + span / 2 - 1))
 }
 
-/// Takes one step of the search, and appends its outcome to `path` as a bit.
-#[inline(always)]
-fn descend<S: Simd, const N: usize>(s: S, level: &[f32; N], path: S::I32, y: S::F32) -> S::I32 {
-    let left = s.add_int(path, path);
-    s.select(s.less(s.lookup(level, path), y), s.add_int(left, s.splat_int(1)), left)
+/// The lowest `bits` bits of `path`, backwards.
+fn reverse(path: usize, bits: u32) -> usize {
+    usize::from((path as u8).reverse_bits()) >> (8 - bits)
 }
 
-#[inline(always)]
-fn search<S: Simd>(s: S, levels: &[Line], y: S::F32) -> S::I32 {
-    let mut path = s.select(s.less(s.splat(levels[0][0]), y), s.splat_int(1), s.splat_int(0));
-    for level in &levels[1..] {
-        path = descend(s, level, path, y);
+/// Binary searches for `V` vectors in step, since one alone would wait on its own latency.
+struct Search<S: Simd, const V: usize> {
+    y: [S::F32; V],
+    /// Bit `i` says whether step `i` went up.
+    path: [S::I32; V],
+    /// The same bits from the top of a byte down.
+    position: [S::I32; V],
+}
+
+impl<S: Simd, const V: usize> Search<S, V> {
+    #[inline(always)]
+    fn through(s: S, levels: &[Line], y: [S::F32; V]) -> Self {
+        let mut search = Self { y, path: [s.splat_int(0); V], position: [s.splat_int(0); V] };
+        for (step, level) in levels.iter().enumerate() {
+            search.descend(s, step, level);
+        }
+        search
     }
-    path
+
+    #[inline(always)]
+    fn descend<const N: usize>(&mut self, s: S, step: usize, level: &[f32; N]) {
+        for ((path, position), y) in self.path.iter_mut().zip(&mut self.position).zip(self.y) {
+            let up = s.less(if step == 0 { s.splat(level[0]) } else { s.lookup(level, *path) }, y);
+            *path = s.select(up, s.add_int(*path, s.splat_int(1 << step)), *path);
+            *position = s.select(up, s.add_int(*position, s.splat_int(128 >> step)), *position);
+        }
+    }
 }
 
+#[repr(C, align(64))]
 pub struct Encoder4bit {
     levels: [Line; 4],
     codes: Line,
@@ -36,15 +55,20 @@ pub struct Encoder4bit {
 
 impl Encoder4bit {
     pub fn new(quant_type: QuantType) -> Self {
+        let code = |path| f32::from_bits(quant_type.ascending_codes()[reverse(path, 4)].into());
         Self {
             levels: [0, 1, 2, 3].map(|step| level(|i| quant_type.thresholds()[i], 16, step)),
-            codes: quant_type.ascending_codes().map(|code| f32::from_bits(code.into())),
+            codes: std::array::from_fn(code),
         }
     }
 
     #[inline(always)]
-    pub fn encode<S: Simd>(&self, s: S, y: S::F32) -> S::I32 {
-        s.bits(s.lookup(&self.codes, search(s, &self.levels, y)))
+    pub fn encode<S: Simd, const V: usize>(&self, s: S, y: [S::F32; V]) -> [S::I32; V] {
+        let mut codes = Search::through(s, &self.levels, y).path;
+        for code in &mut codes {
+            *code = s.bits(s.lookup(&self.codes, *code));
+        }
+        codes
     }
 }
 
@@ -69,14 +93,21 @@ impl Encoder8bit {
 
     /// `y` must be in [-1, 1].
     #[inline(always)]
-    pub fn encode<S: Simd>(&self, s: S, y: S::F32) -> S::I32 {
+    pub fn encode<S: Simd, const V: usize>(&self, s: S, y: [S::F32; V]) -> [S::I32; V] {
         if !S::WIDE
             && let Some(buckets) = self.buckets
         {
-            return buckets.encode(s, y);
+            let mut codes = [s.splat_int(0); V];
+            for (code, y) in codes.iter_mut().zip(y) {
+                *code = buckets.encode(s, y);
+            }
+            return codes;
         }
-        let path = descend(s, &self.levels.1, search(s, &self.levels.0, y), y);
-        descend(s, &self.levels.3, descend(s, &self.levels.2, path, y), y)
+        let mut search = Search::through(s, &self.levels.0, y);
+        search.descend(s, 5, &self.levels.1);
+        search.descend(s, 6, &self.levels.2);
+        search.descend(s, 7, &self.levels.3);
+        search.position
     }
 }
 

@@ -9,22 +9,48 @@ use crate::backend::{Kernels, TASK_VALUES};
 use crate::encoder::{Encoder4bit, Encoder8bit};
 use crate::simd::{LANES, Lane, Simd, load_padded, with_floats};
 
-/// A way to write a vector of normalized values as codes.
-trait Codes: Sync {
+/// Vectors that are encoded together.
+const VECTORS: usize = 4;
+const STEP: usize = VECTORS * LANES;
+
+/// A way to write normalized values as codes.
+pub trait Codes: Sync {
     const PER_BYTE: usize;
 
-    /// Writes as many of the codes as fit in `output`.
-    fn write<S: Simd>(&self, s: S, y: S::F32, output: &mut [u8]);
+    /// Fills `output`, which is exactly as long as the codes.
+    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]);
+
+    /// Encodes one block. The padding is 0, which is also what a spare nibble encodes.
+    #[inline(always)]
+    fn encode_block<S: Simd, T: Lane>(
+        &self,
+        s: S,
+        values: &[T],
+        normalizer: Normalizer,
+        codes: &mut [u8],
+    ) {
+        let (steps, tail) = values.as_chunks();
+        let (whole, rest) = codes.split_at_mut(steps.len() * STEP / Self::PER_BYTE);
+        for (values, codes) in steps.iter().zip(whole.chunks_exact_mut(STEP / Self::PER_BYTE)) {
+            self.write(s, normalize(s, normalizer, values), codes);
+        }
+        if !tail.is_empty() {
+            let (mut values, mut codes) = ([T::zeroed(); STEP], [0; STEP]);
+            values[..tail.len()].copy_from_slice(tail);
+            self.write(s, normalize(s, normalizer, &values), &mut codes[..STEP / Self::PER_BYTE]);
+            rest.copy_from_slice(&codes[..rest.len()]);
+        }
+    }
 }
 
 impl Codes for Encoder4bit {
     const PER_BYTE: usize = 2;
 
     #[inline(always)]
-    fn write<S: Simd>(&self, s: S, y: S::F32, output: &mut [u8]) {
-        let mut bytes = [0; LANES / 2];
-        s.store_nibbles(&mut bytes, self.encode(s, y));
-        copy_clipped(bytes, output);
+    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]) {
+        for (bytes, codes) in output.as_chunks_mut().0.iter_mut().zip(self.encode(s, y)) {
+            s.store_nibbles(bytes, codes);
+        }
     }
 }
 
@@ -32,18 +58,10 @@ impl Codes for Encoder8bit {
     const PER_BYTE: usize = 1;
 
     #[inline(always)]
-    fn write<S: Simd>(&self, s: S, y: S::F32, output: &mut [u8]) {
-        let mut bytes = [0; LANES];
-        s.store_u8(&mut bytes, self.encode(s, y));
-        copy_clipped(bytes, output);
-    }
-}
-
-#[inline(always)]
-fn copy_clipped<const N: usize>(bytes: [u8; N], output: &mut [u8]) {
-    match output.first_chunk_mut() {
-        Some(whole) => *whole = bytes,
-        None => output.copy_from_slice(&bytes[..output.len()]),
+    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]) {
+        for (bytes, codes) in output.as_chunks_mut().0.iter_mut().zip(self.encode(s, y)) {
+            s.store_u8(bytes, codes);
+        }
     }
 }
 
@@ -86,12 +104,14 @@ impl<S: Simd> Kernels<'_, S> {
             with_floats!(Floats, input, |input| s.enter(
                 #[inline(always)]
                 || {
-                    let blocks = input[task * step..].chunks(block_size);
-                    for ((values, codes), scale) in
-                        blocks.zip(codes.chunks_mut(block_size / C::PER_BYTE)).zip(absmax)
-                    {
-                        *scale =
-                            quantize_block(s, values, values.len() == block_size, encoder, codes);
+                    let mut blocks = input[task * step..].chunks(block_size).take(absmax.len());
+                    let mut measured = measure(s, blocks.next(), block_size);
+                    for (codes, stored) in codes.chunks_mut(block_size / C::PER_BYTE).zip(absmax) {
+                        // The next block's maximum and division overlap with this one's search.
+                        let next = measure(s, blocks.next(), block_size);
+                        let (values, (scale, normalizer)) = std::mem::replace(&mut measured, next);
+                        *stored = scale;
+                        encoder.encode_block(s, values, normalizer, codes);
                     }
                 }
             ));
@@ -100,12 +120,23 @@ impl<S: Simd> Kernels<'_, S> {
     }
 }
 
+#[inline(always)]
+fn measure<S: Simd, T: Lane>(
+    s: S,
+    block: Option<&[T]>,
+    block_size: usize,
+) -> (&[T], (f32, Normalizer)) {
+    let values = block.unwrap_or_default();
+    (values, Normalizer::for_block(max_bits(s, values), values.len() == block_size))
+}
+
 /// The largest of the magnitudes' bit patterns.
 #[inline(always)]
 pub fn max_bits<S: Simd, T: Lane>(s: S, values: &[T]) -> u32 {
     let (lines, tail) = values.as_chunks();
     let mut max = s.splat_int(0);
     for line in lines {
+        s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(4096));
         max = s.max_int(max, s.magnitude(T::load(s, line)));
     }
     if !tail.is_empty() {
@@ -116,34 +147,26 @@ pub fn max_bits<S: Simd, T: Lane>(s: S, values: &[T]) -> u32 {
 
 /// [`Normalizer::apply`] in each lane.
 #[inline(always)]
-pub fn normalize<S: Simd>(s: S, normalizer: Normalizer, x: S::F32) -> S::F32 {
+fn normalize<S: Simd, T: Lane>(
+    s: S,
+    normalizer: Normalizer,
+    values: &[T; STEP],
+) -> [S::F32; VECTORS] {
+    let mut vectors = [s.splat(0.0); VECTORS];
+    let lanes = vectors.iter_mut().zip(values.as_chunks().0);
     match normalizer {
         Normalizer::Multiply(reciprocal) => {
-            s.min(s.max(s.mul(x, s.splat(reciprocal)), s.splat(-1.0)), s.splat(1.0))
+            for (y, line) in lanes {
+                let product = s.mul(T::load(s, line), s.splat(reciprocal));
+                *y = s.min(s.max(product, s.splat(-1.0)), s.splat(1.0));
+            }
         }
-        Normalizer::Divide(scale) => s.div(x, s.splat(scale)),
-        Normalizer::Zero => s.splat(0.0),
+        Normalizer::Divide(scale) => {
+            for (y, line) in lanes {
+                *y = s.div(T::load(s, line), s.splat(scale));
+            }
+        }
+        Normalizer::Zero => {}
     }
-}
-
-#[inline(always)]
-fn quantize_block<S: Simd, T: Lane, C: Codes>(
-    s: S,
-    values: &[T],
-    full: bool,
-    encoder: &C,
-    codes: &mut [u8],
-) -> f32 {
-    let (scale, normalizer) = Normalizer::for_block(max_bits(s, values), full);
-    let (lines, tail) = values.as_chunks();
-    let (whole, rest) = codes.split_at_mut(lines.len() * LANES / C::PER_BYTE);
-    for (line, codes) in lines.iter().zip(whole.chunks_exact_mut(LANES / C::PER_BYTE)) {
-        s.prefetch(line.as_ptr().cast::<u8>().wrapping_add(2048));
-        encoder.write(s, normalize(s, normalizer, T::load(s, line)), codes);
-    }
-    if !tail.is_empty() {
-        // The padding is 0, which is also what a spare nibble encodes.
-        encoder.write(s, normalize(s, normalizer, load_padded(s, tail)), rest);
-    }
-    scale
+    vectors
 }

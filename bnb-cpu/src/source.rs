@@ -1,7 +1,7 @@
 //! Stored values of any format, read as vectors of `f32`.
 
 use bnb_core::ops::Stored;
-use bnb_core::reference::{Host4bit, HostStored};
+use bnb_core::reference::{Host4bit, HostScales, HostStored};
 use bnb_core::{Error, Floats, Result};
 
 use crate::simd::{LANES, Lane, Simd};
@@ -28,9 +28,7 @@ pub trait Source<S: Simd>: Copy + Sync {
         let first = start.div_ceil(RUN);
         let (runs, tail) = rest.as_chunks_mut::<RUN>();
         for (i, run) in runs.iter_mut().enumerate() {
-            for (line, values) in run.as_chunks_mut().0.iter_mut().zip(self.run(s, first + i)) {
-                T::store(s, line, values);
-            }
+            store_run(s, run, self.run(s, first + i));
         }
         self.decode_part(s, (first + runs.len()) * RUN, tail);
     }
@@ -39,17 +37,22 @@ pub trait Source<S: Simd>: Copy + Sync {
     #[inline(always)]
     fn decode_part<T: Lane>(&self, s: S, start: usize, output: &mut [T]) {
         if !output.is_empty() && start / RUN < self.runs() {
-            let mut whole = [[T::zeroed(); LANES]; 2];
-            for (line, values) in whole.iter_mut().zip(self.run(s, start / RUN)) {
-                T::store(s, line, values);
-            }
-            output.copy_from_slice(&whole.as_flattened()[start % RUN..][..output.len()]);
+            let mut whole = [T::zeroed(); RUN];
+            store_run(s, &mut whole, self.run(s, start / RUN));
+            output.copy_from_slice(&whole[start % RUN..][..output.len()]);
         } else {
             for (i, value) in output.iter_mut().enumerate() {
                 *value = T::from_f32(self.get(start + i));
             }
         }
     }
+}
+
+#[inline(always)]
+fn store_run<S: Simd, T: Lane>(s: S, run: &mut [T; RUN], [low, high]: [S::F32; 2]) {
+    let lines = run.as_chunks_mut().0;
+    T::store(s, &mut lines[0], low);
+    T::store(s, &mut lines[1], high);
 }
 
 impl<S: Simd, T: Lane> Source<S> for &[T] {
@@ -149,6 +152,9 @@ impl<'a, S: Simd> AnySource<'a, S> {
     #[inline(always)]
     pub fn prefetch(&self, s: S, start: usize, len: usize) {
         with_source!(self, |source| prefetch(s, source, start, len));
+        if let Self::FourBit(source) = self {
+            prefetch_scale(s, &source.tensor, start);
+        }
     }
 }
 
@@ -158,4 +164,14 @@ fn prefetch<S: Simd, W: Source<S>>(s: S, source: &W, start: usize, len: usize) {
     for line in 0..(len / RUN * W::RUN_BYTES).div_ceil(64) {
         s.prefetch(first.wrapping_add(line * 64));
     }
+}
+
+/// Hints that the scale of value `index`, which may be out of range, comes next.
+#[inline(always)]
+pub fn prefetch_scale<S: Simd>(s: S, tensor: &Host4bit<'_>, index: usize) {
+    let block = index >> tensor.block_size.shift();
+    s.prefetch(match tensor.scales {
+        HostScales::Plain(scales) => scales.as_ptr().wrapping_add(block).cast(),
+        HostScales::Nested { codes, .. } => codes.as_ptr().wrapping_add(block),
+    });
 }

@@ -89,7 +89,7 @@ impl<'a, S: Simd> Tiled<'a, S> {
                         for (vector, row) in square.iter_mut().zip(rows.clone()) {
                             *vector = load_padded(s, &row[part * LANES..]);
                         }
-                        for (line, vector) in lines.iter_mut().zip(s.transpose(square)) {
+                        for (line, &vector) in lines.iter_mut().zip(&s.transpose(square)) {
                             s.store(line, vector);
                         }
                     }

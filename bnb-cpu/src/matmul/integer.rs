@@ -18,6 +18,7 @@ use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
 use crate::backend::Kernels;
 use crate::dequantize::decode_block;
 use crate::simd::{LANES, Lane, Line, Pairs, Simd, with_floats};
+use crate::source::prefetch_scale;
 
 const GROUP: usize = 64;
 const PANEL_GROUPS: usize = 2 * PANEL_DEPTH / GROUP;
@@ -174,6 +175,10 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
         count: usize,
         spare: &'a mut Vec<f32>,
     ) -> &'a [f32] {
+        let Weight { tensor, groups_per_row, .. } = self.weight;
+        for line in 0..(groups_per_row * count).div_ceil(LANES) {
+            prefetch_scale(s, tensor, ((first + count) * groups_per_row + line * LANES) * GROUP);
+        }
         self.weight.scales(s, first..first + count, spare)
     }
 
@@ -276,8 +281,8 @@ fn pack_strip<S: Simd, T: Lane>(
             (squares[0][lane], squares[1][lane]) =
                 (s.with_bits(integers[0]), s.with_bits(integers[1]));
         }
-        for (lines, square) in group.pairs.as_chunks_mut::<LANES>().0.iter_mut().zip(squares) {
-            for (line, vector) in lines.iter_mut().zip(s.transpose(square)) {
+        for (lines, &square) in group.pairs.as_chunks_mut::<LANES>().0.iter_mut().zip(&squares) {
+            for (line, &vector) in lines.iter_mut().zip(&s.transpose(square)) {
                 s.store_int(line, s.bits(vector));
             }
         }
@@ -301,7 +306,9 @@ impl<S: Simd> TiledKernel<S> for Tiled<'_, S> {
         let panel: &mut [[Group; PANEL_ROWS]; PANEL_GROUPS] = bytemuck::cast_mut(panel);
         let mut scales = [[0.0; PANEL_GROUPS]; PANEL_ROWS];
         for (r, row) in step.rows.enumerate().take(PANEL_ROWS) {
-            let next = tensor.packed.as_ptr().wrapping_add((step.next + r * stride * GROUP) / 2);
+            let next = step.next + r * stride * GROUP;
+            prefetch_scale(s, &tensor, next);
+            let next = tensor.packed.as_ptr().wrapping_add(next / 2);
             let (packed, row_scales) =
                 (&self.weight.row(row)[left..][..len], &step.scales[r * stride + left..][..len]);
             for g in 0..len {

@@ -150,7 +150,7 @@ fn run_task<S: Simd, K: TiledKernel<S>>(
             for (vector, sums) in square.iter_mut().zip(sums) {
                 *vector = s.load(&sums[strip]);
             }
-            for (row, sums) in (strip * LANES..batch.shape.rows).zip(s.transpose(square)) {
+            for (row, &sums) in (strip * LANES..batch.shape.rows).zip(&s.transpose(square)) {
                 batch.finish(s, tile, row, part * LANES, sums);
             }
         }

@@ -1,7 +1,8 @@
 //! Vectors of 16 lanes on every instruction set. Kernels are written once, against [`Simd`].
 //!
 //! Code that uses a vector must be inlined into [`Simd::enter`], or each intrinsic becomes a call.
-//! Hence `#[inline(always)]` throughout the kernels, and plain loops in place of closures.
+//! Hence `#[inline(always)]` throughout the kernels, and plain loops in place of closures. A loop
+//! that is not unrolled must borrow an array of vectors: moving one into an iterator copies it often.
 
 /// Defines methods whose bodies use the intrinsics that `self` vouches for.
 #[allow(unused_macros, reason = "some targets have only the portable kernels")]
