@@ -19,9 +19,7 @@ def quantize_nf4(weight: torch.Tensor) -> Call:
 
 
 def dequantize_nf4(weight: torch.Tensor) -> Call:
-    return partial(
-        F.dequantize_4bit, *F.quantize_4bit(weight.bfloat16(), quant_type="nf4")
-    )
+    return partial(F.dequantize_4bit, *F.quantize_4bit(weight.bfloat16(), quant_type="nf4"))
 
 
 def quantize_blockwise(weight: torch.Tensor) -> Call:

@@ -1,29 +1,32 @@
-//! Memory for tensors. On Linux large ones get huge pages, which spare the kernels TLB misses.
+//! Memory for tensors. On Linux it comes from huge pages, which spare the kernels TLB misses.
 
 use bnb_core::{Buffer, DType, Result};
 
 pub fn allocate(dtype: DType, len: usize) -> Result<Buffer> {
     #[cfg(target_os = "linux")]
-    if len.saturating_mul(dtype.size()) >= linux::HUGE_PAGE {
-        return Buffer::new(dtype, len, linux::Mapping::new);
+    if len.saturating_mul(dtype.size()) >= linux::MIN_BYTES {
+        return Buffer::new(dtype, len, linux::Piece::new);
     }
     Buffer::host(dtype, len)
 }
 
 #[cfg(target_os = "linux")]
 mod linux {
+    use std::sync::{Arc, Mutex, Weak};
+
     use bnb_core::{DeviceId, Error, Memory, Result};
 
-    pub const HUGE_PAGE: usize = 2 << 20;
+    pub const MIN_BYTES: usize = 64 << 10;
+    const HUGE_PAGE: usize = 2 << 20;
 
     /// Anonymous pages, with slack in front so that the bytes can start on a huge one.
-    pub struct Mapping {
+    struct Mapping {
         base: *mut libc::c_void,
         bytes: usize,
     }
 
     impl Mapping {
-        pub fn new(bytes: usize) -> Result<Self> {
+        fn new(bytes: usize) -> Result<Arc<Self>> {
             let access = libc::PROT_READ | libc::PROT_WRITE;
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             // SAFETY: a new anonymous mapping touches no existing memory.
@@ -35,8 +38,12 @@ mod linux {
             }
             let mapping = Self { base, bytes };
             // SAFETY: the range is inside the mapping. This is only advice, so failure is harmless.
-            unsafe { libc::madvise(mapping.as_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
-            Ok(mapping)
+            unsafe { libc::madvise(mapping.start().cast(), bytes, libc::MADV_HUGEPAGE) };
+            Ok(Arc::new(mapping))
+        }
+
+        fn start(&self) -> *mut u8 {
+            self.base.map_addr(|address| address.next_multiple_of(HUGE_PAGE)).cast()
         }
     }
 
@@ -45,23 +52,46 @@ mod linux {
     // SAFETY: as above.
     unsafe impl Sync for Mapping {}
 
-    // SAFETY: the pages are zeroed, private, and mapped until `drop`.
-    unsafe impl Memory for Mapping {
+    impl Drop for Mapping {
+        fn drop(&mut self) {
+            // SAFETY: this is the range that `new` mapped.
+            unsafe { libc::munmap(self.base, self.bytes + HUGE_PAGE) };
+        }
+    }
+
+    /// Part of a mapping. Small tensors share a huge page, which goes when the last of them does.
+    pub struct Piece {
+        mapping: Arc<Mapping>,
+        offset: usize,
+        bytes: usize,
+    }
+
+    impl Piece {
+        pub fn new(bytes: usize) -> Result<Self> {
+            static OPEN: Mutex<(Weak<Mapping>, usize)> = Mutex::new((Weak::new(), 0));
+            // Never waiting keeps a child of `fork` from inheriting a lock that nobody will free.
+            let Some(mut open) = OPEN.try_lock().ok().filter(|_| bytes <= HUGE_PAGE / 2) else {
+                return Ok(Self { mapping: Mapping::new(bytes)?, offset: 0, bytes });
+            };
+            let (mapping, offset) = match open.0.upgrade() {
+                Some(mapping) if open.1 + bytes <= HUGE_PAGE => (mapping, open.1),
+                _ => (Mapping::new(HUGE_PAGE)?, 0),
+            };
+            *open = (Arc::downgrade(&mapping), offset + bytes.next_multiple_of(64));
+            Ok(Self { mapping, offset, bytes })
+        }
+    }
+
+    // SAFETY: the pages are zeroed and stay mapped, and no range of them is handed out twice.
+    unsafe impl Memory for Piece {
         fn as_ptr(&self) -> *mut u8 {
-            self.base.map_addr(|address| address.next_multiple_of(HUGE_PAGE)).cast()
+            self.mapping.start().wrapping_add(self.offset)
         }
         fn byte_len(&self) -> usize {
             self.bytes
         }
         fn device(&self) -> DeviceId {
             DeviceId::CPU
-        }
-    }
-
-    impl Drop for Mapping {
-        fn drop(&mut self) {
-            // SAFETY: this is the range that `new` mapped.
-            unsafe { libc::munmap(self.base, self.bytes + HUGE_PAGE) };
         }
     }
 }

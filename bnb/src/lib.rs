@@ -17,7 +17,6 @@
 //! The default feature `cpu` adds the SIMD kernels and their threads. Without it the host runs a
 //! slow scalar reference.
 
-
 pub mod checkpoint;
 pub mod convert;
 mod device;

@@ -65,7 +65,9 @@ impl Cache {
             writing(&blob, |blob| partial.sync_all().and_then(|()| fs::rename(&draft, blob)))?;
         }
         writing(file, |file| {
-            link(&Path::new("../../blobs").join(etag), file).or_else(|_| fs::rename(&blob, file))
+            let folders = file.ancestors().skip(1).take_while(|folder| *folder != self.folder);
+            let root: PathBuf = folders.map(|_| "..").collect();
+            link(&root.join("blobs").join(etag), file).or_else(|_| fs::rename(&blob, file))
         })
     }
 }

@@ -34,7 +34,11 @@ struct Sibling {
 
 impl Listing {
     pub fn has(&self, file: &str) -> bool {
-        self.siblings.iter().any(|sibling| sibling.rfilename == file)
+        self.files().any(|name| name == file)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.siblings.iter().map(|sibling| sibling.rfilename.as_str())
     }
 }
 

@@ -16,25 +16,6 @@ use crate::output;
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// What a model needs beside its weights, to run here or to load elsewhere after conversion.
-const COMPANIONS: [&str; 15] = [
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-];
-
 /// The folder that holds the model `name`, after fetching the files that the cache lacks.
 pub fn download(name: &str) -> Result<PathBuf> {
     let home = home()?;
@@ -97,7 +78,8 @@ fn fetch_model(client: &Client, cache: &Cache, listing: &Listing) -> Result<Path
         fetched.with_context(|| file.to_owned())
     };
     ensure!(listing.has(WEIGHTS) || listing.has(INDEX), "it has neither {WEIGHTS} nor {INDEX}");
-    COMPANIONS.into_iter().filter(|file| listing.has(file)).try_for_each(fetch)?;
+    let wanted = |file: &&str| *file == "config.json" || bnb::convert::is_companion_file(file);
+    listing.files().filter(wanted).try_for_each(fetch)?;
     if listing.has(WEIGHTS) {
         fetch(WEIGHTS)?;
     } else {

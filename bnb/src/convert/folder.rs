@@ -35,6 +35,17 @@ const COMPANIONS: &[&str] = &[
 ];
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
+/// Whether a conversion carries this file over, given its path in the model's folder.
+pub fn is_companion_file(path: &str) -> bool {
+    let is_plain = |name: &str| Path::new(name).file_name() == Some(name.as_ref());
+    match path.split_once('/') {
+        Some((folder, name)) => {
+            folder == TEMPLATE_FOLDER && name.ends_with(".jinja") && is_plain(name)
+        }
+        None => COMPANIONS.contains(&path) || (path.ends_with(".tiktoken") && is_plain(path)),
+    }
+}
+
 pub(super) type Writer = TensorWriter<File>;
 
 /// The output of a conversion, until it is complete.
@@ -106,14 +117,9 @@ impl<'a> ModelFolder<'a> {
         let dir = self.input.dir();
         let has_own_code = self.input.config().get("auto_map").is_some();
         let mut names = entry_names(dir).map_err(Error::io(dir))?;
-        names.retain(|name| {
-            COMPANIONS.contains(&name.as_str())
-                || name.ends_with(".tiktoken")
-                || (has_own_code && name.ends_with(".py"))
-        });
         let templates = entry_names(&dir.join(TEMPLATE_FOLDER)).unwrap_or_default();
-        let templates = templates.iter().filter(|name| name.ends_with(".jinja"));
-        names.extend(templates.map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
+        names.extend(templates.iter().map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
+        names.retain(|name| is_companion_file(name) || (has_own_code && name.ends_with(".py")));
         for name in names {
             let path = dir.join(&name);
             // transformers fails on a byte-order mark, so text is written back clean.

@@ -25,6 +25,7 @@ mod select;
 mod stream;
 
 pub use dequantize::dequantize;
+pub use folder::is_companion_file;
 pub use options::{DequantizeOptions, OutputOptions, QuantizeOptions};
 pub use quantize::quantize;
 pub use report::{FloatReason, OmitReason, Outcome, Progress, Report, TensorReport, Warning};

@@ -13,15 +13,11 @@ DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 def weights(count: int, block: int, dtype: torch.dtype) -> torch.Tensor:
     """Gaussian values with a different scale in every block."""
-    scales = torch.exp(torch.randn(math.ceil(count / block)) - 3).repeat_interleave(
-        block
-    )
+    scales = torch.exp(torch.randn(math.ceil(count / block)) - 3).repeat_interleave(block)
     return (torch.randn(count) * scales[:count]).to(dtype)
 
 
-def four_bit(
-    values: torch.Tensor, quant: str, block: int, nested: bool = False
-) -> Tensors:
+def four_bit(values: torch.Tensor, quant: str, block: int, nested: bool = False) -> Tensors:
     packed, state = F.quantize_4bit(
         values, blocksize=block, quant_type=quant, compress_statistics=nested
     )
@@ -41,9 +37,7 @@ def blockwise(values: torch.Tensor, code_map: torch.Tensor, block: int) -> Tenso
     codes, scales = torch.ops.bitsandbytes.quantize_blockwise.default._op_dk(
         torch._C.DispatchKey.CompositeExplicitAutograd, values, code_map, block
     )
-    state = F.QuantState(
-        absmax=scales, code=code_map, blocksize=block, dtype=values.dtype
-    )
+    state = F.QuantState(absmax=scales, code=code_map, blocksize=block, dtype=values.dtype)
     return {
         "codes": codes,
         "scales": scales,
@@ -60,9 +54,7 @@ def main() -> None:
     tensors = {f"map.{name}": code_map for name, code_map in maps.items()}
 
     def add(case: str, results: Tensors) -> None:
-        tensors.update(
-            {f"{case}.{name}": tensor.flatten() for name, tensor in results.items()}
-        )
+        tensors.update({f"{case}.{name}": tensor.flatten() for name, tensor in results.items()})
 
     for name, dtype in DTYPES.items():
         # An odd length, so the last block is short and the last byte half empty.
