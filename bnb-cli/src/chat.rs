@@ -1,21 +1,23 @@
 //! A model's conventions for text: its chat template and the tokens that end an answer.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use bnb::checkpoint::{read_json, read_text};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
+use minijinja::{AutoEscape, Environment, ErrorKind};
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
+
+use crate::tokenizer::Tokenizer;
 
 /// Far more steps than any real template takes, so that a runaway one ends.
 const TEMPLATE_STEPS: u64 = 10_000_000;
 
 pub struct Chat {
-    template: Option<String>,
+    /// The template and the file that holds it.
+    template: Option<(String, PathBuf)>,
     /// `bos_token`, `eos_token` and the like, which templates use as variables.
     special_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
@@ -48,7 +50,7 @@ impl Chat {
 
     /// The conversation up to where the answer begins, if the model has a template.
     pub fn prompt(&self, system: Option<&str>, user: &str) -> Result<Option<String>> {
-        let Some(template) = &self.template else { return Ok(None) };
+        let Some((template, file)) = &self.template else { return Ok(None) };
         let turns = system.map(|text| ("system", text)).into_iter().chain([("user", user)]);
         let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
         let mut variables = self.special_tokens.clone();
@@ -58,7 +60,7 @@ impl Chat {
             ("tools".into(), Value::Null),
             ("documents".into(), Value::Null),
         ]);
-        let prompt = render(template, &variables);
+        let prompt = render(template, &file.to_string_lossy(), &variables);
         Ok(Some(prompt.context("the model's chat template failed (--raw runs without it)")?))
     }
 }
@@ -68,12 +70,15 @@ fn optional_object(folder: &Path, file: &str) -> Result<Map<String, Value>> {
     Ok(if path.exists() { read_json(path)? } else { Map::new() })
 }
 
-fn template(folder: &Path, settings: &Map<String, Value>) -> Result<Option<String>> {
+fn template(folder: &Path, settings: &Map<String, Value>) -> Result<Option<(String, PathBuf)>> {
     let file = folder.join("chat_template.jinja");
     if file.exists() {
-        return Ok(Some(read_text(file)?));
+        return Ok(Some((read_text(&file)?, file)));
     }
     let older = optional_object(folder, "chat_template.json")?;
+    let in_settings = settings.contains_key("chat_template");
+    let file =
+        folder.join(if in_settings { "tokenizer_config.json" } else { "chat_template.json" });
     let template = match settings.get("chat_template").or(older.get("chat_template")) {
         None | Some(Value::Null) => return Ok(None),
         Some(Value::Array(named)) => {
@@ -82,9 +87,8 @@ fn template(folder: &Path, settings: &Map<String, Value>) -> Result<Option<Strin
         single => single,
     };
     let template = template.and_then(Value::as_str).map(str::to_owned);
-    Ok(Some(template.with_context(|| {
-        format!("{}: chat_template holds no default template", folder.display())
-    })?))
+    let missing = || format!("{}: chat_template holds no default template", file.display());
+    Ok(Some((template.with_context(missing)?, file)))
 }
 
 fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
@@ -101,9 +105,15 @@ fn end_tokens(folder: &Path) -> Result<Vec<u32>> {
 }
 
 /// Renders with the settings, methods and functions that transformers gives a template.
-fn render(template: &str, variables: &Map<String, Value>) -> Result<String, minijinja::Error> {
+fn render(
+    template: &str,
+    file: &str,
+    variables: &Map<String, Value>,
+) -> Result<String, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    // By default, a name that ends in `.json` would turn escaping on.
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(TEMPLATE_STEPS));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_function("raise_exception", |message: String| -> Result<(), _> {
@@ -115,7 +125,7 @@ fn render(template: &str, variables: &Map<String, Value>) -> Result<String, mini
         let invalid = |_| minijinja::Error::new(ErrorKind::InvalidOperation, "invalid date format");
         written.map(|()| now).map_err(invalid)
     });
-    environment.render_str(&without_generation_tags(template), Serde(variables))
+    environment.render_named_str(file, &without_generation_tags(template), Serde(variables))
 }
 
 /// `{% generation %}` only marks text for training. A block that changes nothing stands in for it.
@@ -136,7 +146,11 @@ mod tests {
     use super::*;
 
     fn rendered(template: &str) -> Result<String, minijinja::Error> {
-        render(template, json!({"messages": [{"content": " a<b> c "}]}).as_object().unwrap())
+        render(
+            template,
+            "tokenizer_config.json",
+            json!({"messages": [{"content": " a<b> c "}]}).as_object().unwrap(),
+        )
     }
 
     #[test]

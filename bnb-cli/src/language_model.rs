@@ -1,14 +1,13 @@
 //! Opens a model with its tokenizer, for the commands that run one.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow};
-use bnb::checkpoint::{Checkpoint, read_text};
+use anyhow::{Result, anyhow};
 use bnb::{BlockSize, Device};
 use bnb_candle::{Decoder, DecoderOptions};
-use tokenizers::Tokenizer;
 
 use crate::options::{QuantName, Shared};
+use crate::tokenizer::Tokenizer;
 use crate::{model, progress};
 
 /// Which model to run, and in what form.
@@ -34,8 +33,8 @@ pub struct LanguageModel {
 impl ModelArgs {
     pub fn load(&self, shared: &Shared) -> Result<LanguageModel> {
         let device = shared.device()?;
-        let folder = model::resolve(&self.model)?;
-        let checkpoint = Checkpoint::open(&folder)?;
+        let checkpoint = model::open(&self.model)?;
+        let folder = checkpoint.dir().to_owned();
         let mut options = DecoderOptions::default();
         options.precision = shared.precision();
         options.quantization =
@@ -51,24 +50,7 @@ impl ModelArgs {
                 bnb_candle::Error::Checkpoint(error) => error.into(),
                 error => anyhow!("{}: {error}", self.model.display()),
             })?;
-        let tokenizer = read_tokenizer(&folder.join("tokenizer.json"))?;
+        let tokenizer = Tokenizer::read(&folder.join("tokenizer.json"))?;
         Ok(LanguageModel { folder, device, decoder, tokenizer })
-    }
-}
-
-fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let tokenizer = read_text(path)?.parse().and_then(|mut tokenizer: Tokenizer| {
-        // Settings left over from training would silently cut or pad the text.
-        tokenizer.with_padding(None).with_truncation(None)?;
-        Ok(tokenizer)
-    });
-    tokenizer.map_err(|error| anyhow!("{}: {error}", path.display()))
-}
-
-impl LanguageModel {
-    /// The tokens of `text`, with those that the tokenizer adds around it if `special`.
-    pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        let encoding = self.tokenizer.encode_fast(text, special).map_err(anyhow::Error::from_boxed);
-        Ok(encoding.context("cannot tokenize the text")?.get_ids().to_vec())
     }
 }

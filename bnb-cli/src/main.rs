@@ -10,6 +10,7 @@ mod options;
 mod output;
 mod progress;
 mod text_stream;
+mod tokenizer;
 
 use std::process::ExitCode;
 
@@ -33,7 +34,7 @@ fn main() -> ExitCode {
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {}", output::describe(&error)));
-            ExitCode::FAILURE
+            if error.is::<options::WrongUsage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
         }
     }
 }

@@ -1,11 +1,26 @@
-//! Turns the `MODEL` argument into a folder.
+//! Turns the `MODEL` argument into a checkpoint.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use bnb::checkpoint::Checkpoint;
+
+use crate::output;
+
+/// Opens `model`, and warns of layers that its configuration leaves out.
+pub fn open(model: &Path) -> Result<Checkpoint> {
+    let checkpoint = Checkpoint::open(resolve(model)?)?;
+    if let unused @ 1.. = checkpoint.unused_layers() {
+        output::note(format_args!(
+            "warning: {} counts fewer layers than the weights hold, which leaves {unused} unused",
+            checkpoint.dir().join("config.json").display()
+        ));
+    }
+    Ok(checkpoint)
+}
 
 /// The folder that `model` names. A folder on disk wins over a Hub model of the same name.
-pub fn resolve(model: &Path) -> Result<PathBuf> {
+fn resolve(model: &Path) -> Result<PathBuf> {
     if model.is_dir() {
         return Ok(model.to_owned());
     }

@@ -80,3 +80,13 @@ impl QuantName {
         Quantization::FourBit(config.with_block_size(block_size).with_double_quant(double_quant))
     }
 }
+
+/// Options that contradict each other in a way that clap cannot express.
+#[derive(Debug)]
+pub struct WrongUsage(pub &'static str);
+
+impl std::fmt::Display for WrongUsage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.0)
+    }
+}

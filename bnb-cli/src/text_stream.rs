@@ -1,7 +1,8 @@
 //! Turns tokens into text as they arrive, without ever splitting a character.
 
-use anyhow::{Context, Result};
-use tokenizers::Tokenizer;
+use anyhow::Result;
+
+use crate::tokenizer::Tokenizer;
 
 pub struct TextStream<'a> {
     tokenizer: &'a Tokenizer,
@@ -30,17 +31,15 @@ impl<'a> TextStream<'a> {
 
     /// The text of the tokens not yet shown.
     pub fn held_back(&self) -> Result<String> {
-        let (shown, all) = (self.decode(&self.tokens[..self.shown])?, self.decode(&self.tokens)?);
+        let (shown, all) = (
+            self.tokenizer.decode(&self.tokens[..self.shown])?,
+            self.tokenizer.decode(&self.tokens)?,
+        );
         match all.strip_prefix(&shown) {
             Some(new) => Ok(new.to_owned()),
             // One invalid byte makes some tokenizers garble the valid bytes before it.
-            None => self.decode(&self.tokens[self.shown..]),
+            None => self.tokenizer.decode(&self.tokens[self.shown..]),
         }
-    }
-
-    fn decode(&self, tokens: &[u32]) -> Result<String> {
-        let text = self.tokenizer.decode(tokens, true).map_err(anyhow::Error::from_boxed);
-        text.context("cannot turn the model's tokens into text")
     }
 }
 
@@ -59,7 +58,7 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0},
             ]},
         });
-        tokenizer.to_string().parse().unwrap()
+        Tokenizer::from_json(&tokenizer)
     }
 
     #[test]

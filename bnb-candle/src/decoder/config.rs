@@ -87,7 +87,7 @@ impl Config {
             intermediate: fields.size("intermediate_size")?,
             heads,
             context_length: rope.context_length(positions).min(MAX_SIZE),
-            norm_epsilon: fields.optional_positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            norm_epsilon: norm_epsilon(fields)?,
             rope,
             windows: windows(fields, family)?,
             tied_head: fields.flag("tie_word_embeddings")?,
@@ -109,6 +109,14 @@ fn family(fields: Fields) -> Result<Family> {
             "the decoder runs llama, mistral, qwen2 and qwen3 models, not model_type {other:?}"
         )),
     }
+}
+
+fn norm_epsilon(fields: Fields) -> Result<f32> {
+    let epsilon = fields.optional::<f64>("rms_norm_eps")?.unwrap_or(1e-6);
+    if !(0.0..=f64::from(f32::MAX)).contains(&epsilon) {
+        return refuse(format!("rms_norm_eps must be a finite, non-negative f32, not {epsilon:e}"));
+    }
+    Ok(epsilon as f32)
 }
 
 fn heads(fields: Fields, family: Family, hidden: usize) -> Result<Heads> {

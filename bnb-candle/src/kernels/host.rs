@@ -1,7 +1,5 @@
 //! The threads and instructions that the decoder's own kernels run on.
 
-use std::sync::{Mutex, PoisonError};
-
 use bnb::{Device, Precision};
 use pulp::Arch;
 
@@ -18,11 +16,7 @@ pub struct Host {
 impl Host {
     pub fn new(device: &Device, precision: Precision) -> Self {
         // The setting that narrows the device's kernels narrows these too.
-        let arch = match std::env::var("BNB_CPU_KERNELS").as_deref() {
-            Ok("portable") => Arch::Scalar,
-            Ok("avx2") => avx2().unwrap_or(Arch::Scalar),
-            _ => Arch::new(),
-        };
+        let arch = arch_named(&std::env::var("BNB_CPU_KERNELS").unwrap_or_default());
         Self { device: device.clone(), arch, precision }
     }
 
@@ -31,15 +25,10 @@ impl Host {
     where
         I: ExactSizeIterator + Send,
     {
-        let tasks = items.len();
-        if tasks < 2 {
+        if items.len() < 2 {
             return items.for_each(work);
         }
-        let items = Mutex::new(items);
-        self.device.executor().run(tasks, &|_| {
-            let item = items.lock().unwrap_or_else(PoisonError::into_inner).next();
-            item.into_iter().for_each(&work);
-        });
+        self.device.executor().for_each(items, work);
     }
 
     /// Runs `work` on each row of `matrix`, with the row's index.
@@ -58,6 +47,14 @@ impl Host {
     }
 }
 
+fn arch_named(name: &str) -> Arch {
+    match name.to_ascii_lowercase().as_str() {
+        "portable" => Arch::Scalar,
+        "avx2" => avx2().unwrap_or(Arch::Scalar),
+        _ => Arch::new(),
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 pub(super) fn avx2() -> Option<Arch> {
     pulp::x86::V3::try_new().map(Arch::V3)
@@ -66,4 +63,14 @@ pub(super) fn avx2() -> Option<Arch> {
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) fn avx2() -> Option<Arch> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernel_names_ignore_case() {
+        assert!(matches!(arch_named("Portable"), Arch::Scalar));
+    }
 }

@@ -41,6 +41,8 @@ fn what_cannot_be_honoured_is_named() {
         (json!({"num_key_value_heads": 3}), "no multiple of num_key_value_heads"),
         (json!({"num_hidden_layers": 1_000_000_000}), "the limit is 4096"),
         (json!({"vocab_size": u64::MAX}), "vocab_size must be from 1"),
+        (json!({"rms_norm_eps": 1e300}), "rms_norm_eps must be"),
+        (json!({"rms_norm_eps": -1}), "rms_norm_eps must be"),
         (json!({"head_dim": 15}), "head_dim must be even"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), r#"rope_type "longrope""#),

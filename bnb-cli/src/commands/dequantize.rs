@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bnb::DType;
-use bnb::checkpoint::Checkpoint;
 use bnb::convert::{self, DequantizeOptions, Outcome};
 use serde_json::json;
 
@@ -37,7 +36,7 @@ enum FloatName {
 
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let device = shared.device()?;
-    let input = Checkpoint::open(model::resolve(&args.model)?)?;
+    let input = model::open(&args.model)?;
     let mut options = DequantizeOptions::default();
     options.output = args.output.options();
     options.dtype = args.dtype.map(|name| match name {

@@ -46,7 +46,8 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let model = args.model.load(shared)?;
     let (context, limit) = (args.context, model.decoder.context_length());
     ensure!(context <= limit, "--context {context} is past the model's context of {limit} tokens");
-    let tokens = model.encode(&text, false)?;
+    let wanted = args.windows.map_or(usize::MAX, |windows| windows.get().saturating_mul(context));
+    let tokens = model.tokenizer.encode_start(&text, wanted)?;
     let windows = count_windows(&args, tokens.len())?;
 
     let mut session = Session::new(&model.decoder, context)?;

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::chat::Chat;
 use crate::language_model::{LanguageModel, ModelArgs};
-use crate::options::Shared;
+use crate::options::{Shared, WrongUsage};
 use crate::text_stream::TextStream;
 use crate::{output, progress};
 
@@ -35,12 +35,12 @@ pub struct Args {
     /// Above 0, draw tokens at random; 0 always takes the likeliest
     #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
     temperature: f32,
-    /// Draw only from the likeliest tokens whose probabilities add up to P
-    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = top_p, requires = "temperature")]
-    top_p: f32,
-    /// The seed of the draws
-    #[arg(long, value_name = "S", default_value_t = 0, requires = "temperature")]
-    seed: u64,
+    /// Draw only from the likeliest tokens whose probabilities add up to P [default: 1]
+    #[arg(long, value_name = "P", value_parser = top_p, requires = "temperature")]
+    top_p: Option<f32>,
+    /// The seed of the draws [default: 0]
+    #[arg(long, value_name = "S", requires = "temperature")]
+    seed: Option<u64>,
 }
 
 fn temperature(text: &str) -> Result<f32> {
@@ -77,6 +77,9 @@ enum Stop {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
+    if args.temperature == 0.0 && (args.top_p.is_some() || args.seed.is_some()) {
+        bail!(WrongUsage("--top-p and --seed need a --temperature above 0"));
+    }
     let model = args.model.load(shared)?;
     let chat = Chat::read(&model.folder)?;
     let prompt = prompt(&args, &model, &chat)?;
@@ -119,7 +122,7 @@ fn prompt(args: &Args, model: &LanguageModel, chat: &Chat) -> Result<Prompt> {
         output::note("The model has no chat template, so it continues the prompt as with --raw.");
     }
     // A template writes the special tokens itself.
-    let tokens = model.encode(templated.as_ref().unwrap_or(&args.prompt), is_raw)?;
+    let tokens = model.tokenizer.encode(templated.as_ref().unwrap_or(&args.prompt), is_raw)?;
     let (count, limit) = (tokens.len(), model.decoder.context_length());
     ensure!(count > 0, "the prompt is empty");
     ensure!(
@@ -138,7 +141,8 @@ fn answer(
 ) -> Result<Report> {
     let limit = args.max_tokens.get().min(model.decoder.context_length() - prompt.tokens.len());
     let mut session = Session::new(&model.decoder, prompt.tokens.len() + limit)?;
-    let mut sampler = Sampler::random(args.temperature, args.top_p, args.seed)?;
+    let mut sampler =
+        Sampler::random(args.temperature, args.top_p.unwrap_or(1.0), args.seed.unwrap_or(0))?;
     let before = if prompt.is_raw { prompt.tokens.as_slice() } else { &[] };
     let mut stream = TextStream::new(&model.tokenizer, before);
 

@@ -20,7 +20,8 @@ pub struct Args {
 
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let device = shared.device()?;
-    let checkpoint = Checkpoint::open(model::resolve(&args.model)?)?;
+    let checkpoint = model::open(&args.model)?;
+    checkpoint.check_complete()?;
     verify(&checkpoint, &device)?;
     let tensors = checkpoint.tensors();
     let parameters: usize = tensors.iter().map(|t| t.shape.iter().product::<usize>()).sum();

@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bnb::BlockSize;
-use bnb::checkpoint::Checkpoint;
 use bnb::convert::{self, FloatReason, Outcome, QuantizeOptions, Report, TensorReport};
 use serde_json::{Value, json};
 
@@ -49,7 +48,7 @@ fn parse_block_size(text: &str) -> Result<BlockSize> {
 
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let device = shared.device()?;
-    let input = Checkpoint::open(model::resolve(&args.model)?)?;
+    let input = model::open(&args.model)?;
     let mut options =
         QuantizeOptions::new(args.quant.quantization(args.block_size, args.double_quant));
     (options.skip, options.include, options.only) = (args.skip, args.include, args.only);

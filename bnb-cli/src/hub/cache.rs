@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
 
 use super::is_plain_name;
 
@@ -46,7 +47,7 @@ impl Cache {
         &self,
         file: &Path,
         etag: &str,
-        complete: impl FnOnce(&mut File) -> Result<()>,
+        complete: impl Fn(&mut File) -> Result<()>,
     ) -> Result<()> {
         ensure!(is_plain_name(etag), "{etag:?} is not an ETag");
         let lock = writing(&self.locks.join(format!("{etag}.lock")), |path| File::create(path))?;
@@ -57,12 +58,11 @@ impl Cache {
         let blob = self.folder.join("blobs").join(etag);
         if !blob.exists() {
             let draft = blob.with_file_name(format!("{etag}.incomplete"));
-            let open =
-                |path: &Path| File::options().create(true).write(true).truncate(false).open(path);
-            let mut partial = writing(&draft, open)?;
-            complete(&mut partial)
-                .with_context(|| format!("cannot complete {}", draft.display()))?;
-            writing(&blob, |blob| partial.sync_all().and_then(|()| fs::rename(&draft, blob)))?;
+            let resumed = draft.exists();
+            let sound = download(&draft, etag, &complete)?
+                || (resumed && download(&draft, etag, &complete)?);
+            ensure!(sound, "the download is damaged: its SHA-256 is not {etag}; try again");
+            writing(&blob, |blob| fs::rename(&draft, blob))?;
         }
         writing(file, |file| {
             let folders = file.ancestors().skip(1).take_while(|folder| *folder != self.folder);
@@ -70,6 +70,31 @@ impl Cache {
             link(&root.join("blobs").join(etag), file).or_else(|_| fs::rename(&blob, file))
         })
     }
+}
+
+/// Completes `draft`. Returns false, and removes it, if it is not what `etag` names.
+fn download(draft: &Path, etag: &str, complete: impl Fn(&mut File) -> Result<()>) -> Result<bool> {
+    let open = |path: &Path| File::options().create(true).write(true).truncate(false).open(path);
+    let mut partial = writing(draft, open)?;
+    complete(&mut partial).with_context(|| format!("cannot complete {}", draft.display()))?;
+    writing(draft, |_| partial.sync_all())?;
+    drop(partial);
+    let sound =
+        matches_etag(draft, etag).with_context(|| format!("cannot read {}", draft.display()))?;
+    if !sound {
+        writing(draft, |draft| fs::remove_file(draft))?;
+    }
+    Ok(sound)
+}
+
+/// The ETag of a large file is its SHA-256. Any other ETag passes.
+fn matches_etag(file: &Path, etag: &str) -> io::Result<bool> {
+    if etag.len() != 64 || !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Ok(true);
+    }
+    let mut hash = Sha256::new();
+    io::copy(&mut File::open(file)?, &mut hash)?;
+    Ok(format!("{:x}", hash.finalize()).eq_ignore_ascii_case(etag))
 }
 
 /// Runs `write` on `path` once its folder exists, and names the path in any error.
@@ -86,4 +111,30 @@ fn link(target: &Path, link: &Path) -> io::Result<()> {
 #[cfg(not(unix))]
 fn link(_target: &Path, _link: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, SeekFrom, Write};
+
+    use super::*;
+
+    #[test]
+    fn a_damaged_download_is_dropped_and_a_damaged_draft_restarted() {
+        let root = tempfile::tempdir().unwrap();
+        let (cache, etag) = (Cache::new(root.path(), "m"), format!("{:x}", Sha256::digest("abc")));
+        let file = cache.snapshot("c").unwrap().join("weights");
+        let add = |served: &[u8]| {
+            cache.add(&file, &etag, |partial| {
+                let held = partial.seek(SeekFrom::End(0))? as usize;
+                Ok(partial.write_all(&served[held..])?)
+            })
+        };
+        assert!(add(b"abd").unwrap_err().to_string().contains("SHA-256"));
+        let blobs = cache.folder.join("blobs");
+        assert_eq!(fs::read_dir(&blobs).unwrap().count(), 0);
+        fs::write(blobs.join(format!("{etag}.incomplete")), "x").unwrap();
+        add(b"abc").unwrap();
+        assert_eq!(fs::read(&file).unwrap(), b"abc");
+    }
 }

@@ -80,6 +80,10 @@ fn fetch_model(client: &Client, cache: &Cache, listing: &Listing) -> Result<Path
     ensure!(listing.has(WEIGHTS) || listing.has(INDEX), "it has neither {WEIGHTS} nor {INDEX}");
     let wanted = |file: &&str| *file == "config.json" || bnb::convert::is_companion_file(file);
     listing.files().filter(wanted).try_for_each(fetch)?;
+    if listing.has("config.json") && has_own_code(&snapshot.join("config.json"))? {
+        let is_code = |file: &&str| file.ends_with(".py") && is_plain_name(file);
+        listing.files().filter(is_code).try_for_each(fetch)?;
+    }
     if listing.has(WEIGHTS) {
         fetch(WEIGHTS)?;
     } else {
@@ -88,6 +92,12 @@ fn fetch_model(client: &Client, cache: &Cache, listing: &Listing) -> Result<Path
     }
     cache.set_main(commit)?;
     Ok(snapshot)
+}
+
+/// Whether a conversion needs the model's Python files, which it copies and never runs.
+fn has_own_code(config: &Path) -> Result<bool> {
+    let fields: BTreeMap<String, serde::de::IgnoredAny> = bnb::checkpoint::read_json(config)?;
+    Ok(fields.contains_key("auto_map"))
 }
 
 fn shards(index: &Path) -> Result<BTreeSet<String>> {

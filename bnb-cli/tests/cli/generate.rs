@@ -125,3 +125,54 @@ fn what_is_missing_is_named() {
         generate(&tiny_model("llama")).args(["--device", "cuda:99"]).fails().contains("cuda:99")
     );
 }
+
+fn llama_with(file: &str, key: &str, value: Value) -> tempfile::TempDir {
+    let model = copy_of("llama");
+    let mut json: Value = bnb::checkpoint::read_json(model.path().join(file)).unwrap();
+    json[key] = value;
+    fs::write(model.path().join(file), json.to_string()).unwrap();
+    model
+}
+
+#[test]
+fn a_damaged_tokenizer_gets_one_message() {
+    let single = json!([{"SpecialToken": {"id": "x", "type_id": 0}}]);
+    let template =
+        json!({"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": {}});
+    let nest = |inner, _| json!({"type": "Sequence", "decoders": [inner]});
+    for (key, value, phrase) in [
+        ("normalizer", json!({"type": "Precompiled", "precompiled_charsmap": "AAAA"}), "damaged"),
+        ("post_processor", template, "damaged"),
+        ("decoder", (0..40).fold(json!({"type": "Fuse"}), nest), "limit of 64"),
+    ] {
+        let model = llama_with("tokenizer.json", key, value);
+        let message = generate(model.path()).arg("--raw").fails();
+        assert!(message.contains("tokenizer.json") && message.contains(phrase), "{message}");
+        assert_eq!(message.lines().count(), 1, "{message}");
+    }
+}
+
+#[test]
+fn a_broken_template_is_named() {
+    let model = llama_with("tokenizer_config.json", "chat_template", json!("{% if "));
+    fs::write(model.path().join("chat_template.jinja"), "{% if ").unwrap();
+    assert!(generate(model.path()).fails().contains("chat_template.jinja:1"));
+    fs::remove_file(model.path().join("chat_template.jinja")).unwrap();
+    assert!(generate(model.path()).fails().contains("tokenizer_config.json:1"));
+}
+
+#[test]
+fn the_number_of_layers_is_compared_with_the_weights() {
+    let fewer = llama_with("config.json", "num_hidden_layers", json!(1));
+    assert!(generate(fewer.path()).exits(0).1.contains("leaves 1 unused"));
+    let more = llama_with("config.json", "num_hidden_layers", json!(3));
+    assert!(bnb(["inspect"]).arg(more.path()).fails().contains("model.layers.2."));
+}
+
+#[test]
+fn sampling_options_are_refused_at_temperature_0() {
+    for flag in ["--seed=0", "--top-p=0.5"] {
+        let (_, message) = generate(&tiny_model("llama")).args(["--temperature=0", flag]).exits(2);
+        assert!(message.contains("above 0"), "{message}");
+    }
+}

@@ -103,7 +103,10 @@ fn sharded(name: &str) -> Files {
 fn only_the_needed_files_are_fetched_and_only_once() {
     for mut files in [llama(), sharded("part.safetensors")] {
         let needed: Vec<String> = files.keys().cloned().collect();
-        files.extend(["pytorch_model.bin", "other.safetensors"].map(|name| (name.into(), vec![0])));
+        files.extend(
+            ["train.py", "pytorch_model.bin", "other.safetensors"]
+                .map(|name| (name.into(), vec![0])),
+        );
         let (hub, home) = (Hub::serve(files.clone()), tempfile::tempdir().unwrap());
         let answer = hub.generate(home.path()).succeeds();
         let mut fetched = hub.requested().split_off(1);
@@ -140,4 +143,19 @@ fn failures_say_what_to_do() {
     assert!(generate(llama()).0.env("HF_HUB_OFFLINE", "1").fails().contains("HF_HUB_OFFLINE"));
     assert!(generate(Files::new()).0.fails().contains("neither model.safetensors"));
     assert!(generate(sharded("../part.safetensors")).0.fails().contains("outside the model's"));
+}
+
+#[test]
+fn the_code_of_a_model_with_an_auto_map_is_fetched() {
+    let mut files = llama();
+    let mut config: serde_json::Value = serde_json::from_slice(&files["config.json"]).unwrap();
+    config["auto_map"] = json!({"AutoModel": "modeling.Model"});
+    files.insert("config.json".into(), config.to_string().into_bytes());
+    files.extend(["modeling.py", "../outside.py"].map(|name| (name.into(), b"pass".to_vec())));
+    let (hub, home) = (Hub::serve(files), tempfile::tempdir().unwrap());
+    hub.generate(home.path()).succeeds();
+    let mut code: Vec<_> =
+        hub.requested().into_iter().filter(|file| file.ends_with(".py")).collect();
+    code.dedup();
+    assert_eq!(code, ["modeling.py"]);
 }

@@ -4,15 +4,19 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{Error, ErrorKind, Result, read_json};
+use super::text::{parse_json, read_text_within};
+use super::{Error, ErrorKind, Result};
 use crate::{Config4bit, DType};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
+/// Parsed, the file takes many times its size.
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
 const QUANTIZATION: &str = "quantization_config";
 
 /// Reads the file, and refuses a model whose weights we would misread.
 pub(super) fn read_config(path: &Path) -> Result<Value> {
-    let config: Value = read_json(path)?;
+    let config: Value =
+        parse_json(read_text_within(path, MAX_CONFIG_BYTES)?.as_bytes(), path, "JSON")?;
     if !config.is_object() {
         return Err(Error::malformed(path, "does not hold a JSON object"));
     }
@@ -33,7 +37,7 @@ pub(super) fn read_config(path: &Path) -> Result<Value> {
     }
 }
 
-pub(super) fn declares_four_bit(config: &Value) -> bool {
+pub(crate) fn declares_four_bit(config: &Value) -> bool {
     flag(&config[QUANTIZATION], "load_in_4bit")
 }
 

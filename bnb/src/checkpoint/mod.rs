@@ -26,9 +26,10 @@ pub use file::MAX_HEADER_BYTES;
 pub use model::{Checkpoint, TensorInfo};
 pub use text::{MAX_JSON_DEPTH, MAX_TEXT_BYTES, read_json, read_text};
 
-pub(crate) use config::{CONFIG_FILE, float_config, quantized_config};
+pub(crate) use config::{CONFIG_FILE, declares_four_bit, float_config, quantized_config};
 pub(crate) use four_bit::FourBitLayout;
 pub(crate) use output::{OutputFolder, entry_names};
 pub(crate) use shards::{INDEX_FILE, WEIGHTS_FILE};
+pub(crate) use text::check_json_syntax;
 pub(crate) use values::{Values, file_dtype, first_non_finite, with_float};
 pub(crate) use writer::{TensorSpec, TensorWriter};

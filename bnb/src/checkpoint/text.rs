@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Error, ErrorKind, Result};
 
@@ -16,20 +16,23 @@ pub const MAX_JSON_DEPTH: usize = 64;
 
 /// Reads UTF-8 text, or UTF-16 with a byte-order mark. Drops the mark and turns CRLF into LF.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
-    let path = path.as_ref();
+    read_text_within(path.as_ref(), MAX_TEXT_BYTES)
+}
+
+pub(super) fn read_text_within(path: &Path, limit: u64) -> Result<String> {
     let too_large = || {
-        let cause = format!("larger than the limit of {MAX_TEXT_BYTES} bytes for a text file");
+        let cause = format!("larger than the limit of {limit} bytes for such a file");
         Error::new(ErrorKind::TooLarge, path, cause)
     };
     let file = File::open(path).map_err(Error::io(path))?;
     let length = file.metadata().map_err(Error::io(path))?.len();
-    if length > MAX_TEXT_BYTES {
+    if length > limit {
         return Err(too_large());
     }
     // A pipe has no length to check beforehand.
     let mut bytes = Vec::with_capacity(length as usize);
-    file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
+    file.take(limit + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    if bytes.len() as u64 > limit {
         return Err(too_large());
     }
     let text = decode(bytes).map_err(|cause| Error::malformed(path, cause))?;
@@ -40,6 +43,13 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String> {
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> Result<T> {
     let path = path.as_ref();
     parse_json(read_text(path)?.as_bytes(), path, "JSON")
+}
+
+/// Checks that Python could parse `text`, so `NaN` and `Infinity` pass.
+pub(crate) fn check_json_syntax(text: &str, path: &Path) -> Result<()> {
+    // Each stand-in is as long as its word, which keeps the positions in messages right.
+    let text = text.replace("Infinity", "0.000000").replace("NaN", "0.0");
+    parse_json(text.as_bytes(), path, "JSON").map(|IgnoredAny| ())
 }
 
 /// Parses JSON found in the file at `path`. Messages call it `what`.

@@ -116,6 +116,9 @@ const TIED_BY_DEFAULT: &[&str] = &[
     "gpt_neo", "mt5", "opt", "roberta", "smollm3", "starcoder2", "t5", "xlm-roberta",
 ];
 
+/// Model types whose layers may hold different keys.
+const VARYING_LAYERS: &[&str] = &["mt5", "qwen2_moe", "qwen3_moe", "t5"];
+
 const TASK_HEADS: &[&str] = &["score", "classifier", "pre_classifier", "qa_outputs"];
 const ROUTERS: &[&str] = &["mlp.gate", "mlp.router", "block_sparse_moe.gate"];
 
@@ -177,6 +180,20 @@ impl Family {
     pub fn of(config: &Value) -> Option<&'static Self> {
         let name = model_type(config)?;
         FAMILIES.iter().find(|family| family.model_types.contains(&name))
+    }
+
+    /// The family, if all layers must hold the same keys. A model's own code may build any.
+    pub fn with_uniform_layers(config: &Value) -> Option<&'static Self> {
+        let varies = VARYING_LAYERS.contains(&model_type(config)?)
+            || ["auto_map", "per_layer_config"].iter().any(|key| !config[key].is_null());
+        Self::of(config).filter(|_| !varies)
+    }
+
+    /// Whether `key`, within a layer, is the weight or bias of a linear layer, router or norm.
+    pub fn is_layer_parameter(&self, key: &str) -> bool {
+        let Some((module, "weight" | "bias")) = key.rsplit_once('.') else { return false };
+        let is_norm = module.starts_with("ln_") || module.to_lowercase().ends_with("norm");
+        !is_expert(module) && (is_norm || ends_in(module, self.linear) || ends_in(module, ROUTERS))
     }
 
     pub fn is_output_head(&self, module: &str) -> bool {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{OutputOptions, Progress};
 use crate::checkpoint::{
     CONFIG_FILE, Checkpoint, Error, INDEX_FILE, OutputFolder, Result, TensorInfo, TensorSpec,
-    TensorWriter, WEIGHTS_FILE, entry_names, read_text,
+    TensorWriter, WEIGHTS_FILE, check_json_syntax, entry_names, read_text,
 };
 
 /// Files that tokenizers, processors and generation read.
@@ -124,7 +124,11 @@ impl<'a> ModelFolder<'a> {
             let path = dir.join(&name);
             // transformers fails on a byte-order mark, so text is written back clean.
             let bytes = if [".json", ".txt", ".jinja"].iter().any(|kind| name.ends_with(kind)) {
-                read_text(&path)?.into_bytes()
+                let text = read_text(&path)?;
+                if name.ends_with(".json") {
+                    check_json_syntax(&text, &path)?;
+                }
+                text.into_bytes()
             } else {
                 fs::read(&path).map_err(Error::io(&path))?
             };

@@ -15,6 +15,7 @@
 //! ```
 
 mod architecture;
+mod completeness;
 mod dequantize;
 mod distortion;
 mod folder;

@@ -14,8 +14,8 @@ use crate::{Config4bit, Device, NestedScales, Quantization, StoredScales, Tensor
 
 /// Writes `input` to the folder `output` with its linear layers quantized.
 ///
-/// Fails, leaving no output, if a weight is not finite, or if the architecture is unknown and the
-/// options name no tensors.
+/// Fails, leaving no output, if a weight is missing or not finite, or if the architecture is unknown
+/// and the options name no tensors.
 pub fn quantize(
     input: &Checkpoint,
     output: impl AsRef<Path>,
@@ -52,6 +52,7 @@ impl Job<'_> {
             let cause = "is already quantized; start from the float model, or dequantize this one";
             return Err(input.error(ErrorKind::InvalidOptions, &tensor.name, cause));
         }
+        input.check_complete()?;
         let selection = select(input, options)?;
         let groups = selection.choices.iter().map(|c| self.specs(c)).collect::<Result<Vec<_>>>()?;
         let mut folder = ModelFolder::create(input, output, &options.output)?;
