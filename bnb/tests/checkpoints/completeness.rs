@@ -34,7 +34,8 @@ fn layers_that_may_differ_pass() {
         json!({"model_type": "novel"}),
         json!({"model_type": "llama", "auto_map": {}}),
     ] {
-        Checkpoint::open(&two_layers(config, UP)).unwrap().check_complete().unwrap();
+        let input = two_layers(config, UP);
+        Checkpoint::open(input.path()).unwrap().check_complete().unwrap();
     }
     let mut options = nf4();
     options.skip = vec!["layers.0".into()];
