@@ -23,6 +23,40 @@ impl<'a, W> Streaming<'a, W> {
         AnySource::Float(batch.input).decode(s, 0, input);
         Self { weight, input: bytemuck::cast_slice(input), runs: batch.shape.in_features / RUN }
     }
+
+    /// `M` rows of activations from `input` on, times the weight rows at the runs `starts`.
+    #[inline(always)]
+    fn side_by_side<S: Simd, const M: usize, const R: usize>(
+        &self,
+        s: S,
+        input: usize,
+        starts: [usize; R],
+    ) -> [[f32; R]; M]
+    where
+        W: Source<S>,
+    {
+        let Self { weight, runs, .. } = *self;
+        let inputs: [_; M] = std::array::from_fn(|m| &self.input[(input + m) * runs..][..runs]);
+        let first_row = weight.bytes().wrapping_add(starts[0] * W::RUN_BYTES);
+        let mut ahead = Lookahead::<R>::new(first_row, runs * W::RUN_BYTES);
+        let mut sums = [[[s.splat(0.0); 2]; R]; M];
+        for run in 0..runs {
+            ahead.advance(s, W::RUN_BYTES);
+            for (r, start) in starts.into_iter().enumerate() {
+                let w = weight.run(s, start + run);
+                for (sums, input) in sums.iter_mut().zip(inputs) {
+                    let ([low, high], x) = (sums[r], &input[run]);
+                    sums[r] =
+                        [s.mul_add(w[0], s.load(&x[0]), low), s.mul_add(w[1], s.load(&x[1]), high)];
+                }
+            }
+        }
+        let mut dots = [[0.0; R]; M];
+        for (dot, &[low, high]) in dots.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *dot = s.sum(s.add(low, high));
+        }
+        dots
+    }
 }
 
 impl<S: Simd, W: Source<S>> StreamingKernel<S> for Streaming<'_, W> {
@@ -37,27 +71,19 @@ impl<S: Simd, W: Source<S>> StreamingKernel<S> for Streaming<'_, W> {
         offsets: [usize; ROWS],
         _: &[f32],
     ) -> [[f32; ROWS]; M] {
-        let Self { weight, runs, .. } = *self;
-        let inputs: [_; M] = std::array::from_fn(|m| &self.input[(input + m) * runs..][..runs]);
-        let starts = offsets.map(|offset| (first + offset) * runs);
-        let mut ahead = Lookahead::new(
-            weight.bytes().wrapping_add(starts[0] * W::RUN_BYTES),
-            runs * W::RUN_BYTES,
-        );
-        let mut sums = [[s.splat(0.0); ROWS]; M];
-        for run in 0..runs {
-            ahead.advance(s, W::RUN_BYTES);
+        let starts = offsets.map(|offset| (first + offset) * self.runs);
+        let mut dots = [[0.0; ROWS]; M];
+        if S::WIDE {
+            dots = self.side_by_side(s, input, starts);
+        } else {
+            // Decoding one row already takes most of the registers.
             for (r, start) in starts.into_iter().enumerate() {
-                let w = weight.run(s, start + run);
-                for (sums, input) in sums.iter_mut().zip(inputs) {
-                    let half = s.mul_add(w[0], s.load(&input[run][0]), sums[r]);
-                    sums[r] = s.mul_add(w[1], s.load(&input[run][1]), half);
+                for (dots, [dot]) in
+                    dots.iter_mut().zip(self.side_by_side::<S, M, 1>(s, input, [start]))
+                {
+                    dots[r] = dot;
                 }
             }
-        }
-        let mut dots = [[0.0; ROWS]; M];
-        for (dot, &sum) in dots.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-            *dot = s.sum(sum);
         }
         dots
     }

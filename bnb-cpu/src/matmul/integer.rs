@@ -200,7 +200,7 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
             let start = (input + m) * groups;
             *row = (&self.input[start..][..groups], &self.input_scales[start..][..groups]);
         }
-        let mut ahead = Lookahead::new(rows[0].0.as_ptr().cast(), groups * GROUP / 2);
+        let mut ahead = Lookahead::<ROWS>::new(rows[0].0.as_ptr().cast(), groups * GROUP / 2);
         let mut sums = [[s.zero_partial(); ROWS]; M];
         for g in 0..groups {
             ahead.advance(s, GROUP / 2);

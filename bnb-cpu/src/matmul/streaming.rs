@@ -52,22 +52,22 @@ pub trait StreamingKernel<S: Simd>: Sync {
     ) -> [[f32; ROWS]; M];
 }
 
-/// Walks through memory ahead of [`ROWS`] rows that are read side by side.
-pub struct Lookahead(*const u8);
+/// Walks through memory ahead of `R` rows that are read side by side.
+pub struct Lookahead<const R: usize>(*const u8);
 
-impl Lookahead {
+impl<const R: usize> Lookahead<R> {
     #[inline(always)]
     pub fn new(first_row: *const u8, row_bytes: usize) -> Self {
-        Self(first_row.wrapping_add(PREFETCH_BYTES.max(ROWS * row_bytes)))
+        Self(first_row.wrapping_add(PREFETCH_BYTES.max(R * row_bytes)))
     }
 
     /// Keeps pace with `bytes` read from each row.
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, s: S, bytes: usize) {
-        for line in 0..(ROWS * bytes).div_ceil(64) {
+        for line in 0..(R * bytes).div_ceil(64) {
             s.prefetch(self.0.wrapping_add(line * 64));
         }
-        self.0 = self.0.wrapping_add(ROWS * bytes);
+        self.0 = self.0.wrapping_add(R * bytes);
     }
 }
 
