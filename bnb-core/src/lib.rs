@@ -9,8 +9,10 @@ mod device;
 mod dtype;
 mod error;
 pub mod format;
+mod layer;
 mod memory;
 pub mod ops;
+pub mod optimizer;
 mod queue;
 pub mod reference;
 
@@ -19,6 +21,7 @@ pub use device::{DeviceId, DeviceKind};
 pub use dtype::{DType, Element, Float};
 pub use error::{Error, Result};
 pub use format::{BlockSize, QuantType};
+pub use layer::{Autocast, Layer};
 pub use memory::{Buffer, Floats, FloatsMut, Memory, View, ViewMut};
 pub use ops::{Operation, Precision};
 pub use queue::Queue;

@@ -8,6 +8,7 @@ pub struct Queue {
     backend: Arc<dyn Backend>,
     stream: Stream,
     workspace: Option<Buffer>,
+    intermediate: Option<Buffer>,
 }
 
 impl Queue {
@@ -18,7 +19,7 @@ impl Queue {
 
     /// A queue on the caller's stream.
     pub fn on_stream(backend: Arc<dyn Backend>, stream: Stream) -> Self {
-        Self { backend, stream, workspace: None }
+        Self { backend, stream, workspace: None, intermediate: None }
     }
 
     /// The backend that does the work.
@@ -32,11 +33,20 @@ impl Queue {
         let _span = tracing::trace_span!("operation", name = operation.name(), %device).entered();
         device.require(operation.name(), operation.device())?;
         let bytes = self.backend.workspace_bytes(&operation);
-        let workspace = match self.workspace.take().filter(|workspace| workspace.len() >= bytes) {
-            Some(workspace) => workspace,
-            None => self.backend.allocate(DType::U8, bytes)?,
-        };
+        let workspace = at_least(&*self.backend, self.workspace.take(), bytes)?;
         self.backend.launch(operation, self.stream, self.workspace.insert(workspace).view_mut())
+    }
+
+    /// Lends `work` memory for what one operation passes to the next.
+    pub(crate) fn with_intermediate(
+        &mut self,
+        bytes: usize,
+        work: impl FnOnce(&mut Self, ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut memory = at_least(&*self.backend, self.intermediate.take(), bytes)?;
+        let result = work(self, memory.view_mut().slice(0..bytes)?);
+        self.intermediate = Some(memory);
+        result
     }
 
     /// `len` elements with unspecified values on the device.
@@ -80,4 +90,8 @@ impl Queue {
     pub fn synchronize(&self) -> Result<()> {
         self.backend.synchronize(self.stream)
     }
+}
+
+fn at_least(backend: &dyn Backend, kept: Option<Buffer>, bytes: usize) -> Result<Buffer> {
+    kept.filter(|kept| kept.len() >= bytes).map_or_else(|| backend.allocate(DType::U8, bytes), Ok)
 }

@@ -5,7 +5,7 @@ use bnb_core::{Backend, Buffer, DType, DeviceId, Error, Operation, Result, Strea
 
 use crate::kernel_set::Token;
 use crate::simd::Simd;
-use crate::{Executor, KernelSet, matmul, pages};
+use crate::{Executor, KernelSet, matmul, optimizer, pages};
 
 /// Values in one task of an elementwise kernel: tens of microseconds of work.
 pub(crate) const TASK_VALUES: usize = 1 << 16;
@@ -55,6 +55,8 @@ impl Backend for CpuBackend {
     fn workspace_bytes(&self, operation: &Operation<'_>) -> usize {
         match operation.op() {
             Op::Matmul(op) => matmul::workspace_bytes(op.shape),
+            Op::MatmulInt8(op) => matmul::workspace_bytes(op.shape),
+            Op::OptimizerStep(op) => optimizer::workspace_bytes(op),
             _ => 0,
         }
     }
@@ -92,6 +94,11 @@ impl<S: Simd> Kernels<'_, S> {
             Op::DequantizeBlockwise(op) => self.dequantize_blockwise(op),
             Op::Matmul(op) => self.matmul(op, workspace),
             Op::MatmulTransposed(op) => self.matmul_transposed(op),
+            Op::QuantizeInt8Rows(op) => self.quantize_int8_rows(op),
+            Op::QuantizeInt8Columns(op) => self.quantize_int8_columns(op),
+            Op::MatmulInt8(op) => self.matmul_int8(op, workspace),
+            Op::DequantizeProduct(op) => self.dequantize_int8_product(op),
+            Op::OptimizerStep(op) => self.optimizer_step(op, workspace),
             op => Err(op.unsupported(DeviceId::CPU)),
         }
     }

@@ -10,7 +10,7 @@ use crate::encoder::{Encoder4bit, Encoder8bit};
 use crate::simd::{LANES, Lane, Simd, load_padded, with_floats};
 
 /// Vectors that are encoded together.
-const VECTORS: usize = 4;
+pub const VECTORS: usize = 4;
 const STEP: usize = VECTORS * LANES;
 
 /// A way to write normalized values as codes.
@@ -169,4 +169,13 @@ fn normalize<S: Simd, T: Lane>(
         Normalizer::Zero => {}
     }
     vectors
+}
+
+/// Copies as many of `bytes` as fit.
+#[inline(always)]
+pub fn copy_clipped<const N: usize>(bytes: [u8; N], output: &mut [u8]) {
+    match output.first_chunk_mut() {
+        Some(whole) => *whole = bytes,
+        None => output.copy_from_slice(&bytes[..output.len()]),
+    }
 }

@@ -1,7 +1,8 @@
 //! Stored values of any format, read as vectors of `f32`.
 
+use bnb_core::format::INT8_STEP;
 use bnb_core::ops::Stored;
-use bnb_core::reference::{Host4bit, HostScales, HostStored};
+use bnb_core::reference::{Host4bit, HostInt8, HostScales, HostStored};
 use bnb_core::{Error, Floats, Result};
 
 use crate::simd::{LANES, Lane, Simd};
@@ -107,10 +108,44 @@ impl<S: Simd> Source<S> for FourBit<'_, S> {
     }
 }
 
+impl<S: Simd> Source<S> for HostInt8<'_> {
+    const RUN_BYTES: usize = RUN;
+
+    #[inline(always)]
+    fn runs(&self) -> usize {
+        self.codes.len() / RUN
+    }
+    #[inline(always)]
+    fn run(&self, s: S, index: usize) -> [S::F32; 2] {
+        let start = index * RUN;
+        let mut values = [s.splat(0.0); 2];
+        if start % self.columns + RUN <= self.columns {
+            let scale = s.splat(self.scales[start / self.columns]);
+            for (values, codes) in values.iter_mut().zip(self.codes[start..][..RUN].as_chunks().0) {
+                *values = s.mul(s.mul(s.float(s.load_i8(codes)), scale), s.splat(INT8_STEP));
+            }
+        } else {
+            for (values, first) in values.iter_mut().zip([start, start + LANES]) {
+                *values = s.load(&std::array::from_fn(|i| HostInt8::get(self, first + i)));
+            }
+        }
+        values
+    }
+    #[inline(always)]
+    fn get(&self, index: usize) -> f32 {
+        HostInt8::get(self, index)
+    }
+    #[inline(always)]
+    fn bytes(&self) -> *const u8 {
+        self.codes.as_ptr().cast()
+    }
+}
+
 /// A [`Source`] whose format is known only at run time.
 #[derive(Clone, Copy)]
 pub enum AnySource<'a, S: Simd> {
     FourBit(FourBit<'a, S>),
+    Int8(HostInt8<'a>),
     Float(Floats<'a>),
 }
 
@@ -119,6 +154,7 @@ macro_rules! with_source {
     ($any:expr, |$source:ident| $body:expr) => {
         match $any {
             $crate::source::AnySource::FourBit($source) => $body,
+            $crate::source::AnySource::Int8($source) => $body,
             $crate::source::AnySource::Float(floats) => {
                 use bnb_core::Floats;
                 $crate::simd::with_floats!(Floats, floats, |$source| $body)
@@ -132,6 +168,7 @@ impl<'a, S: Simd> AnySource<'a, S> {
     pub fn new(s: S, stored: Stored<'a>) -> Result<Self> {
         match HostStored::new(stored)? {
             HostStored::Float(floats) => Ok(Self::Float(floats)),
+            HostStored::Int8(matrix) => Ok(Self::Int8(matrix)),
             HostStored::FourBit(tensor) => {
                 Ok(Self::FourBit(FourBit { tensor, table: s.table_f32(tensor.quant_type.table()) }))
             }

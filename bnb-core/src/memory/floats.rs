@@ -55,6 +55,24 @@ impl Floats<'_> {
 }
 
 impl FloatsMut<'_> {
+    /// Lends the slice.
+    pub fn reborrow(&mut self) -> FloatsMut<'_> {
+        match self {
+            Self::F32(values) => FloatsMut::F32(values),
+            Self::F16(values) => FloatsMut::F16(values),
+            Self::BF16(values) => FloatsMut::BF16(values),
+        }
+    }
+
+    /// Takes the first `len` elements off the slice. Panics if there are fewer.
+    pub fn split_off(&mut self, len: usize) -> Self {
+        match self {
+            Self::F32(values) => Self::F32(take_front(values, len)),
+            Self::F16(values) => Self::F16(take_front(values, len)),
+            Self::BF16(values) => Self::BF16(take_front(values, len)),
+        }
+    }
+
     /// Rounds `value` into element `index`. Panics if it is out of range.
     #[inline]
     pub fn set(&mut self, index: usize, value: f32) {
@@ -64,4 +82,10 @@ impl FloatsMut<'_> {
             Self::BF16(values) => values[index] = bf16::from_f32(value),
         }
     }
+}
+
+pub(crate) fn take_front<'a, T>(values: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    let front;
+    (front, *values) = std::mem::take(values).split_at_mut(len);
+    front
 }

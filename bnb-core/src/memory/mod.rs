@@ -5,6 +5,7 @@ mod floats;
 mod view;
 
 pub use buffer::{Buffer, Memory};
+pub(crate) use floats::take_front;
 pub use floats::{Floats, FloatsMut};
 pub use view::{View, ViewMut};
 

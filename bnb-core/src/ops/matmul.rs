@@ -119,6 +119,15 @@ impl Matmul<'_> {
         if self.weight.len() != expected {
             return Err(Error::Length { what: "weight", expected, actual: self.weight.len() });
         }
+        if let Stored::Int8(matrix) = self.weight
+            && matrix.rows() != out_features
+        {
+            return Err(Error::Length {
+                what: "row scales",
+                expected: out_features,
+                actual: matrix.rows(),
+            });
+        }
         check.floats("input", self.input, area("input", rows, input_width)?)?;
         check.floats("output", self.output.as_view(), area("output", rows, output_width)?)?;
         if let Some(bias) = self.bias {

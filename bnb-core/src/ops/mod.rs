@@ -6,15 +6,19 @@
 mod blockwise;
 mod check;
 mod dequantize;
+mod int8;
 mod matmul;
+mod optimizer;
 mod quantize_4bit;
 mod stored;
 
 pub use blockwise::{DequantizeBlockwise, QuantizeBlockwise};
 pub use dequantize::Dequantize;
+pub use int8::{DequantizeProduct, MatmulInt8, Outliers, ProductScales, QuantizeInt8};
 pub use matmul::{Matmul, MatmulShape, Precision};
+pub use optimizer::{OptimizerStep, State};
 pub use quantize_4bit::Quantize4bit;
-pub use stored::{Packed4bit, Scales, Stored};
+pub use stored::{Int8Rows, Packed4bit, Scales, Stored};
 
 use crate::{DeviceId, Error};
 
@@ -34,22 +38,46 @@ pub enum Op<'a> {
     QuantizeBlockwise(QuantizeBlockwise<'a>),
     /// See [`Operation::dequantize_blockwise`].
     DequantizeBlockwise(DequantizeBlockwise<'a>),
+    /// See [`Operation::quantize_int8_rows`].
+    QuantizeInt8Rows(QuantizeInt8<'a>),
+    /// See [`Operation::quantize_int8_columns`].
+    QuantizeInt8Columns(QuantizeInt8<'a>),
+    /// See [`Operation::matmul_int8`] and [`Operation::matmul_int8_scaled`].
+    MatmulInt8(MatmulInt8<'a>),
+    /// See [`Operation::dequantize_int8_product`].
+    DequantizeProduct(DequantizeProduct<'a>),
+    /// See [`Operation::optimizer_step`].
+    OptimizerStep(OptimizerStep<'a>),
 }
 
 impl Op<'_> {
     /// The operation's name in traces, errors and reports.
     pub fn name(&self) -> &'static str {
-        let by_format = |stored: &Stored<'_>, four_bit, float| match stored {
-            Stored::FourBit(_) => four_bit,
-            Stored::Float(_) => float,
-        };
+        let by_format =
+            |stored: &Stored<'_>, [four_bit, int8, float]: [&'static str; 3]| match stored {
+                Stored::FourBit(_) => four_bit,
+                Stored::Int8(_) => int8,
+                Stored::Float(_) => float,
+            };
         match self {
             Self::Quantize4bit(_) => "quantize_4bit",
-            Self::Dequantize(op) => by_format(&op.source, "dequantize_4bit", "cast"),
-            Self::Matmul(op) => by_format(&op.weight, "matmul_4bit", "matmul_float"),
-            Self::MatmulTransposed(op) => {
-                by_format(&op.weight, "matmul_4bit_transposed", "matmul_float_transposed")
+            Self::Dequantize(op) => {
+                by_format(&op.source, ["dequantize_4bit", "dequantize_int8", "cast"])
             }
+            Self::Matmul(op) => {
+                by_format(&op.weight, ["matmul_4bit", "matmul_int8_decoded", "matmul_float"])
+            }
+            Self::MatmulTransposed(op) => by_format(
+                &op.weight,
+                ["matmul_4bit_transposed", "matmul_int8_transposed", "matmul_float_transposed"],
+            ),
+            Self::QuantizeInt8Rows(_) => "quantize_int8_rows",
+            Self::QuantizeInt8Columns(_) => "quantize_int8_columns",
+            Self::MatmulInt8(op) if op.scales.is_some() => "matmul_int8_scaled",
+            Self::MatmulInt8(_) => "matmul_int8",
+            Self::DequantizeProduct(_) => "dequantize_int8_product",
+            Self::OptimizerStep(op) if op.is_blockwise() => "optimizer_step_8bit",
+            Self::OptimizerStep(_) => "optimizer_step_32bit",
             Self::QuantizeBlockwise(_) => "quantize_blockwise",
             Self::DequantizeBlockwise(_) => "dequantize_blockwise",
         }

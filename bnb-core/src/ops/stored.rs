@@ -1,4 +1,4 @@
-use super::check::Check;
+use super::check::{Check, area};
 use crate::format::NESTED_BLOCK;
 use crate::{BlockSize, DType, DeviceId, QuantType, Result, View};
 
@@ -78,12 +78,54 @@ impl<'a> Packed4bit<'a> {
     }
 }
 
+/// A matrix of `i8` codes with an `f32` scale for each row, whose parts agree with each other.
+///
+/// A value decodes as [`decode_int8`](crate::format::decode_int8).
+#[derive(Clone, Copy, Debug)]
+pub struct Int8Rows<'a> {
+    columns: usize,
+    codes: View<'a>,
+    scales: View<'a>,
+}
+
+impl<'a> Int8Rows<'a> {
+    /// Checks that `codes` and `scales` have this shape.
+    pub fn new([rows, columns]: [usize; 2], codes: View<'a>, scales: View<'a>) -> Result<Self> {
+        let check = Check(codes.device());
+        check.typed("codes", codes, DType::I8, area("codes", rows, columns)?)?;
+        check.typed("row scales", scales, DType::F32, rows)?;
+        Ok(Self { columns, codes, scales })
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.scales.len()
+    }
+
+    /// The length of a row.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// The codes.
+    pub fn codes(&self) -> View<'a> {
+        self.codes
+    }
+
+    /// Each row's largest magnitude.
+    pub fn scales(&self) -> View<'a> {
+        self.scales
+    }
+}
+
 /// A flat sequence of values in any format that decodes to floats.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Stored<'a> {
     /// NF4 or FP4.
     FourBit(Packed4bit<'a>),
+    /// LLM.int8()'s weights.
+    Int8(Int8Rows<'a>),
     /// `f32`, `f16` or `bf16`.
     Float(View<'a>),
 }
@@ -99,6 +141,7 @@ impl Stored<'_> {
     pub fn len(&self) -> usize {
         match self {
             Self::FourBit(packed) => packed.len,
+            Self::Int8(matrix) => matrix.codes.len(),
             Self::Float(view) => view.len(),
         }
     }
@@ -112,6 +155,7 @@ impl Stored<'_> {
     pub fn device(&self) -> DeviceId {
         match self {
             Self::FourBit(packed) => packed.packed.device(),
+            Self::Int8(matrix) => matrix.codes.device(),
             Self::Float(view) => view.device(),
         }
     }

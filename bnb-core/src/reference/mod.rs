@@ -1,10 +1,14 @@
 //! The scalar backend that defines every answer, written to be read rather than to be fast.
 
+mod int8;
 mod matmul;
+mod optimizer;
 mod quantize;
 mod stored;
 
-pub use stored::{Host4bit, HostScales, HostStored, code_map};
+pub use int8::{HostProductScales, host_outliers};
+pub use optimizer::{HostState, state_floor, tree_sum};
+pub use stored::{Host4bit, HostInt8, HostScales, HostStored, code_map};
 
 use crate::ops::Op;
 use crate::{Backend, DeviceId, Operation, Result, Stream, ViewMut};
@@ -30,6 +34,11 @@ impl Backend for Reference {
             Op::DequantizeBlockwise(op) => stored::dequantize_blockwise(op),
             Op::Matmul(op) => matmul::forward(op),
             Op::MatmulTransposed(op) => matmul::transposed(op),
+            Op::QuantizeInt8Rows(op) => int8::quantize(op, true),
+            Op::QuantizeInt8Columns(op) => int8::quantize(op, false),
+            Op::MatmulInt8(op) => int8::matmul(op),
+            Op::DequantizeProduct(op) => int8::dequantize_product(op),
+            Op::OptimizerStep(op) => optimizer::step(op),
         }
     }
 }

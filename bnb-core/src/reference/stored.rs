@@ -1,4 +1,4 @@
-use crate::format::{CodeMap, NESTED_BLOCK};
+use crate::format::{CodeMap, NESTED_BLOCK, decode_int8};
 use crate::ops::{Dequantize, DequantizeBlockwise, Scales, Stored};
 use crate::{BlockSize, Error, Floats, QuantType, Result, View};
 
@@ -51,12 +51,31 @@ impl Host4bit<'_> {
     }
 }
 
+/// [`Int8Rows`](crate::ops::Int8Rows) on the host.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "see `Int8Rows`")]
+pub struct HostInt8<'a> {
+    pub columns: usize,
+    pub codes: &'a [i8],
+    pub scales: &'a [f32],
+}
+
+impl HostInt8<'_> {
+    /// Decodes one value. Panics if it is out of range.
+    #[inline]
+    pub fn get(&self, index: usize) -> f32 {
+        decode_int8(self.codes[index], self.scales[index / self.columns])
+    }
+}
+
 /// [`Stored`] on the host.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "see `Stored`")]
 pub enum HostStored<'a> {
     FourBit(Host4bit<'a>),
+    Int8(HostInt8<'a>),
     Float(Floats<'a>),
 }
 
@@ -65,6 +84,11 @@ impl<'a> HostStored<'a> {
     pub fn new(stored: Stored<'a>) -> Result<Self> {
         Ok(match stored {
             Stored::Float(view) => Self::Float(view.floats()?),
+            Stored::Int8(matrix) => Self::Int8(HostInt8 {
+                columns: matrix.columns(),
+                codes: matrix.codes().as_slice()?,
+                scales: matrix.scales().as_slice()?,
+            }),
             Stored::FourBit(tensor) => Self::FourBit(Host4bit {
                 quant_type: tensor.quant_type(),
                 block_size: tensor.block_size(),
@@ -87,6 +111,7 @@ impl<'a> HostStored<'a> {
     pub fn get(&self, index: usize) -> f32 {
         match self {
             Self::FourBit(tensor) => tensor.get(index),
+            Self::Int8(matrix) => matrix.get(index),
             Self::Float(values) => values.get(index),
         }
     }

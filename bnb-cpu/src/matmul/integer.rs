@@ -14,7 +14,7 @@ use bnb_core::{Floats, QuantType};
 use super::Batch;
 use super::scratch::{PANEL_DEPTH, PANEL_ROWS, Panel};
 use super::streaming::{Lookahead, ROWS, StreamingKernel};
-use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
+use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel, multiply_pairs};
 use crate::backend::Kernels;
 use crate::dequantize::decode_block;
 use crate::simd::{LANES, Lane, Line, Pairs, Simd, with_floats};
@@ -102,7 +102,7 @@ impl<'a, S: Simd> Weight<'a, S> {
         for (vector, line) in vectors.iter_mut().zip(values.as_chunks().0) {
             *vector = T::load(s, line);
             max = s.max_int(max, s.magnitude(*vector));
-            sum = s.add(sum, s.with_bits(s.magnitude(*vector)));
+            sum = s.add(sum, s.abs(*vector));
         }
         let max = f32::from_bits(s.largest_int(max).cast_unsigned());
         if !SCALABLE.contains(&max) {
@@ -339,22 +339,11 @@ impl<S: Simd> RegisterTile<S> for IntegerTile<'_> {
         sums: &mut [[Line; N]; R],
     ) {
         for (g, panel) in self.panel.iter().enumerate().take(PANEL_GROUPS) {
-            let panel = &panel[row..][..R];
             let inputs: [_; V] =
                 std::array::from_fn(|v| &self.strips[(strip + v) * self.stride + g]);
-            let mut tile = [[s.splat_int(0); V]; R];
-            for pair in 0..GROUP / 2 {
-                let mut lines = [s.splat_int(0); V];
-                for (line, input) in lines.iter_mut().zip(inputs) {
-                    *line = s.load_int(&input.pairs[pair]);
-                }
-                for (tile, weights) in tile.iter_mut().zip(panel) {
-                    let weight = s.splat_int(weights.as_flattened()[pair]);
-                    for (sum, line) in tile.iter_mut().zip(lines) {
-                        *sum = s.dot_pairs(*sum, line, weight);
-                    }
-                }
-            }
+            let (panel, strips) =
+                (bytemuck::cast_slice(&panel[row..]), inputs.map(|input| &input.pairs[..]));
+            let tile = multiply_pairs::<S, R, V, { GROUP / 2 }>(s, panel, strips, GROUP / 2);
             for ((sums, tile), scales) in sums.iter_mut().zip(tile).zip(&self.scales[row..][..R]) {
                 for ((line, sum), input) in sums[strip..][..V].iter_mut().zip(tile).zip(inputs) {
                     let scaled = s.mul(s.float(sum), s.load(&input.scales));

@@ -2,10 +2,11 @@
 //!
 //! A few rows stream the weight once and decode it in registers ([`streaming`]). More rows decode
 //! a small panel of it and reuse that from the cache ([`tiled`]). Either runs in `f32` ([`float`])
-//! or, for [`Precision::Fast`], in 16-bit integers ([`integer`]). Threads share out the outputs,
+//! or, for [`Precision::Fast`], in 16-bit integers ([`integer`]), as does [`int8`]. Threads share out the outputs,
 //! so no sum depends on their number.
 
 mod float;
+mod int8;
 mod integer;
 mod scratch;
 mod streaming;
@@ -25,7 +26,15 @@ const BATCH_ROWS: usize = 256;
 
 pub fn workspace_bytes(shape: MatmulShape) -> usize {
     let rows = shape.rows.min(BATCH_ROWS).next_multiple_of(LANES);
-    rows.saturating_mul(shape.in_features).saturating_mul(size_of::<f32>())
+    rows.saturating_mul(shape.in_features.saturating_add(RUN)).saturating_mul(size_of::<f32>())
+}
+
+/// What a driver does with finished sums.
+trait Finish<S: Simd>: Sync {
+    fn shape(&self) -> MatmulShape;
+
+    /// Stores a vector of sums for each of the tile's rows from `top` on, from its column `column` on.
+    fn finish(&self, s: S, tile: &mut Tile<'_>, top: usize, column: usize, sums: &mut [S::F32]);
 }
 
 /// At most [`BATCH_ROWS`] rows of a forward product.
@@ -35,26 +44,25 @@ struct Batch<'a> {
     bias: Option<Floats<'a>>,
 }
 
-impl Batch<'_> {
-    /// Adds the bias to 16 sums of the tile's row `row`, from its column `column` on, and stores them.
+impl<S: Simd> Finish<S> for Batch<'_> {
+    fn shape(&self) -> MatmulShape {
+        self.shape
+    }
+
     #[inline(always)]
-    fn finish<S: Simd>(
-        &self,
-        s: S,
-        tile: &mut Tile<'_>,
-        row: usize,
-        column: usize,
-        mut sums: S::F32,
-    ) {
-        if let Some(bias) = self.bias {
-            let first = tile.columns.start + column;
-            sums = s.add(sums, with_floats!(Floats, bias, |bias| load_padded(s, &bias[first..])));
+    fn finish(&self, s: S, tile: &mut Tile<'_>, top: usize, column: usize, sums: &mut [S::F32]) {
+        let left = tile.columns.start + column;
+        let bias = match self.bias {
+            Some(bias) => with_floats!(Floats, bias, |bias| load_padded(s, &bias[left..])),
+            None => s.splat(0.0),
+        };
+        for (row, &sums) in (top..).zip(&*sums) {
+            with_floats!(FloatsMut, tile.floats(row), |output| store_clipped(
+                s,
+                &mut output[column..],
+                s.add(sums, bias)
+            ));
         }
-        with_floats!(FloatsMut, tile.floats(row), |output| store_clipped(
-            s,
-            &mut output[column..],
-            sums
-        ));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bnb_core::{Result, ViewMut};
 
-use super::Batch;
+use super::Finish;
 use super::scratch::with_scratch;
 use crate::backend::Kernels;
 use crate::output::{Tile, tiles};
@@ -75,11 +75,11 @@ impl<S: Simd> Kernels<'_, S> {
     pub(super) fn stream(
         &self,
         arithmetic: &'static str,
-        batch: &Batch<'_>,
+        batch: &impl Finish<S>,
         kernel: &impl StreamingKernel<S>,
         output: ViewMut<'_>,
     ) -> Result<()> {
-        let (s, shape) = (self.simd, batch.shape);
+        let (s, shape) = (self.simd, batch.shape());
         let _span =
             tracing::trace_span!("kernel", driver = "streaming", arithmetic, ?shape).entered();
         let weights = shape.out_features * shape.in_features;
@@ -102,12 +102,12 @@ impl<S: Simd> Kernels<'_, S> {
 #[inline(always)]
 fn stream_tile<S: Simd, K: StreamingKernel<S>>(
     s: S,
-    batch: &Batch<'_>,
+    batch: &impl Finish<S>,
     kernel: &K,
     tile: &mut Tile<'_>,
     spare: &mut Vec<f32>,
 ) {
-    let rows = batch.shape.rows;
+    let rows = batch.shape().rows;
     let mut sums = [[[0.0; ROWS]; LANES / ROWS]; MAX_ROWS];
     for column in (0..tile.columns.len()).step_by(LANES) {
         let (first, count) = (tile.columns.start + column, LANES.min(tile.columns.len() - column));
@@ -125,8 +125,10 @@ fn stream_tile<S: Simd, K: StreamingKernel<S>>(
                 [sums[part]] = kernel.dots(s, row, first, offsets, scales);
             }
         }
-        for (row, sums) in sums[..rows].iter().enumerate() {
-            batch.finish(s, tile, row, column, s.load(bytemuck::cast_ref(sums)));
+        let mut vectors = [s.splat(0.0); MAX_ROWS];
+        for (vector, sums) in vectors.iter_mut().zip(&sums[..rows]) {
+            *vector = s.load(bytemuck::cast_ref(sums));
         }
+        batch.finish(s, tile, 0, column, &mut vectors[..rows]);
     }
 }

@@ -8,10 +8,10 @@ use std::ops::Range;
 use bnb_core::{Result, ViewMut};
 
 use super::scratch::{Fixed, PANEL_ROWS, Panel, SUMS, Scratch, with_scratch};
-use super::{BATCH_ROWS, Batch};
+use super::{BATCH_ROWS, Finish};
 use crate::backend::Kernels;
 use crate::output::{Tile, tiles};
-use crate::simd::{LANES, Line, Simd};
+use crate::simd::{LANES, Line, Pairs, Simd};
 
 const STRIPS: usize = BATCH_ROWS / LANES;
 
@@ -58,6 +58,32 @@ pub trait RegisterTile<S: Simd> {
     }
 }
 
+/// The products of the first `len` pairs of `R` panel rows with the first `len` lines of `V` strips.
+#[inline(always)]
+pub fn multiply_pairs<S: Simd, const R: usize, const V: usize, const WIDTH: usize>(
+    s: S,
+    panel: &[[i32; WIDTH]],
+    strips: [&[Pairs]; V],
+    len: usize,
+) -> [[S::I32; V]; R] {
+    let (panel, len) = (&panel[..R], len.min(WIDTH));
+    let strips = strips.map(|strip| &strip[..len]);
+    let mut tile = [[s.splat_int(0); V]; R];
+    for pair in 0..len {
+        let mut lines = [s.splat_int(0); V];
+        for (line, strip) in lines.iter_mut().zip(strips) {
+            *line = s.load_int(&strip[pair]);
+        }
+        for (tile, weights) in tile.iter_mut().zip(panel) {
+            let weight = s.splat_int(weights[pair]);
+            for (sum, line) in tile.iter_mut().zip(lines) {
+                *sum = s.dot_pairs(*sum, line, weight);
+            }
+        }
+    }
+    tile
+}
+
 /// What one step of a task works on.
 pub struct Step<'a> {
     /// At most [`PANEL_ROWS`] weight rows.
@@ -90,11 +116,11 @@ impl<S: Simd> Kernels<'_, S> {
     pub(super) fn tile(
         &self,
         arithmetic: &'static str,
-        batch: &Batch<'_>,
+        batch: &impl Finish<S>,
         kernel: &impl TiledKernel<S>,
         output: ViewMut<'_>,
     ) -> Result<()> {
-        let (s, shape) = (self.simd, batch.shape);
+        let (s, shape) = (self.simd, batch.shape());
         let _span = tracing::trace_span!("kernel", driver = "tiled", arithmetic, ?shape).entered();
         self.executor.for_each(
             tiles(output, shape.out_features, [shape.rows, TASK_ROWS])?,
@@ -114,12 +140,12 @@ impl<S: Simd> Kernels<'_, S> {
 #[inline(always)]
 fn run_task<S: Simd, K: TiledKernel<S>>(
     s: S,
-    batch: &Batch<'_>,
+    batch: &impl Finish<S>,
     kernel: &K,
     tile: &mut Tile<'_>,
     scratch: &mut Scratch,
 ) {
-    let (depth, strips) = (batch.shape.in_features, batch.shape.rows.div_ceil(LANES));
+    let (depth, strips) = (batch.shape().in_features, batch.shape().rows.div_ceil(LANES));
     let Range { start: first, end } = tile.columns;
     let Fixed { panel, sums, .. } = &mut *scratch.fixed;
     let sums = sums.as_chunks_mut::<STRIPS>().0;
@@ -150,9 +176,8 @@ fn run_task<S: Simd, K: TiledKernel<S>>(
             for (vector, sums) in square.iter_mut().zip(sums) {
                 *vector = s.load(&sums[strip]);
             }
-            for (row, &sums) in (strip * LANES..batch.shape.rows).zip(&s.transpose(square)) {
-                batch.finish(s, tile, row, part * LANES, sums);
-            }
+            let rows = LANES.min(batch.shape().rows - strip * LANES);
+            batch.finish(s, tile, strip * LANES, part * LANES, &mut s.transpose(square)[..rows]);
         }
     }
 }

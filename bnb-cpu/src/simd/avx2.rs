@@ -49,6 +49,14 @@ pub(super) fn pack_nibbles(codes: __m128i) -> [u8; 8] {
 
 #[target_feature(enable = "avx2")]
 #[inline]
+pub(super) fn sum_8(a: __m256) -> f32 {
+    let a = _mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+    let a = _mm_add_ps(a, _mm_movehl_ps(a, a));
+    _mm_cvtss_f32(_mm_add_ss(a, _mm_movehdup_ps(a)))
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
 fn narrow_to_bytes(a: I32) -> __m128i {
     let words = _mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(a[0], a[1]));
     _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
@@ -128,6 +136,8 @@ impl Simd for Avx2 {
         }
 
         fn add(self, a: F32, b: F32) -> F32 { both!(_mm256_add_ps, a, b) }
+        fn sub(self, a: F32, b: F32) -> F32 { both!(_mm256_sub_ps, a, b) }
+        fn sqrt(self, a: F32) -> F32 { both!(_mm256_sqrt_ps, a) }
         fn mul(self, a: F32, b: F32) -> F32 { both!(_mm256_mul_ps, a, b) }
         fn div(self, a: F32, b: F32) -> F32 { both!(_mm256_div_ps, a, b) }
         fn mul_add(self, a: F32, b: F32, c: F32) -> F32 { both!(_mm256_fmadd_ps, a, b, c) }
@@ -147,6 +157,14 @@ impl Simd for Avx2 {
             let halves = [from.as_ptr().cast(), from[8..].as_ptr().cast()];
             let halves = both!(_mm_loadl_epi64, halves);
             both!(_mm256_cvtepu8_epi32, halves)
+        }
+        fn load_i8(self, from: &[i8; LANES]) -> I32 {
+            let halves = both!(_mm_loadl_epi64, [from.as_ptr().cast(), from[8..].as_ptr().cast()]);
+            both!(_mm256_cvtepi8_epi32, halves)
+        }
+        fn load_i8_pairs(self, from: &[i8; 32]) -> I32 {
+            let halves = from.as_ptr().cast::<[__m128i; 2]>().read_unaligned();
+            both!(_mm256_cvtepi8_epi16, halves)
         }
         fn store_u8(self, to: &mut [u8; LANES], a: I32) { *to = bytemuck::cast(narrow_to_bytes(a)) }
         fn store_nibbles(self, to: &mut [u8; 8], a: I32) { *to = pack_nibbles(narrow_to_bytes(a)) }
@@ -233,10 +251,6 @@ impl Simd for Avx2 {
             let dot = _mm256_cvtepi32_ps(_mm256_add_epi32(dots[0], dots[1]));
             _mm256_fmadd_ps(_mm256_mul_ps(dot, _mm256_set1_ps(scales[0])), _mm256_set1_ps(scales[1]), sum)
         }
-        fn total(self, sum: __m256) -> f32 {
-            let a = _mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps::<1>(sum));
-            let a = _mm_add_ps(a, _mm_movehl_ps(a, a));
-            _mm_cvtss_f32(_mm_add_ss(a, _mm_movehdup_ps(a)))
-        }
+        fn total(self, sum: __m256) -> f32 { sum_8(sum) }
     }
 }

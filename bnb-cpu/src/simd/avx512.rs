@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::avx2::{pack_nibbles, prefetch};
+use super::avx2::{pack_nibbles, prefetch, sum_8};
 use super::{LANES, Line, Pairs, Simd};
 
 #[derive(Clone, Copy, Debug)]
@@ -95,13 +95,17 @@ impl Simd for Avx512 {
         }
 
         fn add(self, a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(self, a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn sqrt(self, a: __m512) -> __m512 { _mm512_sqrt_ps(a) }
         fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn div(self, a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn min(self, a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn less(self, a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b) }
-        fn sum(self, a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn sum(self, a: __m512) -> f32 {
+            sum_8(_mm256_add_ps(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps::<1>(a)))
+        }
         fn round(self, a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
         fn float(self, a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn bits(self, a: __m512) -> __m512i { _mm512_castps_si512(a) }
@@ -112,6 +116,12 @@ impl Simd for Avx512 {
         fn store_int(self, to: &mut Pairs, a: __m512i) { _mm512_storeu_epi32(to.as_mut_ptr(), a) }
         fn load_u8(self, from: &[u8; LANES]) -> __m512i {
             _mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast()))
+        }
+        fn load_i8(self, from: &[i8; LANES]) -> __m512i {
+            _mm512_cvtepi8_epi32(_mm_loadu_si128(from.as_ptr().cast()))
+        }
+        fn load_i8_pairs(self, from: &[i8; 32]) -> __m512i {
+            _mm512_cvtepi8_epi16(_mm256_loadu_si256(from.as_ptr().cast()))
         }
         fn store_u8(self, to: &mut [u8; LANES], a: __m512i) {
             _mm_storeu_si128(to.as_mut_ptr().cast(), _mm512_cvtepi32_epi8(a));

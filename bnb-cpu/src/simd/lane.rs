@@ -57,7 +57,7 @@ impl Lane for bf16 {
         let bits = s.bits(a);
         let odd = s.and(s.shift_right(bits, 16), s.splat_int(1));
         let rounded = s.add_int(s.add_int(bits, s.splat_int(0x7fff)), odd);
-        let is_number = s.less(s.splat(-1.0), s.with_bits(s.magnitude(a)));
+        let is_number = s.less(s.splat(-1.0), s.abs(a));
         let rounded = s.select(is_number, rounded, s.splat_int(f32::NAN.to_bits().cast_signed()));
         s.store_u16(bytemuck::cast_mut(to), s.and(s.shift_right(rounded, 16), s.splat_int(0xffff)));
     }

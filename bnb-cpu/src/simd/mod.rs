@@ -23,11 +23,13 @@ mod avx2;
 mod avx512;
 mod lane;
 mod portable;
+mod vector;
 
 use half::{bf16, f16};
 pub(crate) use lane::with_floats;
 pub use lane::{Lane, load_padded, store_clipped};
 pub use portable::Portable;
+pub use vector::Vector;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
@@ -42,7 +44,7 @@ pub type Pairs = [i32; LANES];
 
 /// Proof that the CPU has an instruction set, and the operations built from it.
 ///
-/// Except for `mul_add` and the sums, each operation gives the same bits on every set.
+/// Except for `mul_add` and `accumulate`, each operation gives the same bits on every set.
 pub trait Simd: Copy + Send + Sync + 'static {
     type F32: Copy;
     type I32: Copy;
@@ -74,6 +76,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store_u16(self, to: &mut [u16; LANES], a: Self::I32);
 
     fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn sqrt(self, a: Self::F32) -> Self::F32;
     fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// `a * b + c`, fused where that is fast. Not for operations that must give the same bits.
@@ -83,6 +87,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// `a` if it is greater than `b`, else `b`.
     fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn less(self, a: Self::F32, b: Self::F32) -> Self::Mask;
+    /// Adds the upper half of the lanes to the lower until one is left.
     fn sum(self, a: Self::F32) -> f32;
     /// The nearest integers, ties to even. They must fit.
     fn round(self, a: Self::F32) -> Self::I32;
@@ -94,6 +99,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_int(self, from: &Pairs) -> Self::I32;
     fn store_int(self, to: &mut Pairs, a: Self::I32);
     fn load_u8(self, from: &[u8; LANES]) -> Self::I32;
+    fn load_i8(self, from: &[i8; LANES]) -> Self::I32;
+    fn load_i8_pairs(self, from: &[i8; 2 * LANES]) -> Self::I32;
     /// Stores lanes that are all below 256.
     fn store_u8(self, to: &mut [u8; LANES], a: Self::I32);
     /// Stores lanes that are all below 16, the first of each two in the high nibble.
@@ -138,5 +145,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn magnitude(self, a: Self::F32) -> Self::I32 {
         self.and(self.bits(a), self.splat_int(i32::MAX))
+    }
+
+    #[inline(always)]
+    fn abs(self, a: Self::F32) -> Self::F32 {
+        self.with_bits(self.magnitude(a))
+    }
+
+    #[inline(always)]
+    fn finite_or_zero(self, a: Self::F32) -> Self::F32 {
+        let finite = self.less(self.abs(a), self.splat(f32::INFINITY));
+        self.with_bits(self.select(finite, self.bits(a), self.splat_int(0)))
     }
 }

@@ -45,6 +45,8 @@ impl Simd for Portable {
         fn store_u16(self, to: &mut [u16; LANES], a: Pairs) { *to = from_fn(|i| a[i] as u16) }
 
         fn add(self, a: Line, b: Line) -> Line { from_fn(|i| a[i] + b[i]) }
+        fn sub(self, a: Line, b: Line) -> Line { from_fn(|i| a[i] - b[i]) }
+        fn sqrt(self, a: Line) -> Line { from_fn(|i| a[i].sqrt()) }
         fn mul(self, a: Line, b: Line) -> Line { from_fn(|i| a[i] * b[i]) }
         fn div(self, a: Line, b: Line) -> Line { from_fn(|i| a[i] / b[i]) }
         fn mul_add(self, a: Line, b: Line, c: Line) -> Line { from_fn(|i| a[i] * b[i] + c[i]) }
@@ -64,6 +66,10 @@ impl Simd for Portable {
         fn load_int(self, from: &Pairs) -> Pairs { *from }
         fn store_int(self, to: &mut Pairs, a: Pairs) { *to = a }
         fn load_u8(self, from: &[u8; LANES]) -> Pairs { from_fn(|i| from[i].into()) }
+        fn load_i8(self, from: &[i8; LANES]) -> Pairs { from_fn(|i| from[i].into()) }
+        fn load_i8_pairs(self, from: &[i8; 32]) -> Pairs {
+            bytemuck::cast(from_fn::<i16, 32, _>(|i| from[i].into()))
+        }
         fn store_u8(self, to: &mut [u8; LANES], a: Pairs) { *to = from_fn(|i| a[i] as u8) }
         fn store_nibbles(self, to: &mut [u8; 8], a: Pairs) {
             *to = from_fn(|i| (a[2 * i] << 4 | a[2 * i + 1]) as u8);

@@ -1,0 +1,114 @@
+use super::check::Check;
+use super::{Op, Operation};
+use crate::optimizer::{MAX_MOMENTS, STATE_BLOCK, StochasticRounding, Update};
+use crate::{DType, Error, Result, View, ViewMut};
+
+/// One of an optimizer's state tensors, with an element for each of the parameter's.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum State<'a> {
+    /// `f32`s.
+    Full(ViewMut<'a>),
+    /// As from [`Operation::quantize_blockwise`], in blocks of 256.
+    Blockwise {
+        /// A `u8` for each element.
+        codes: ViewMut<'a>,
+        /// An `f32` for each block.
+        absmax: ViewMut<'a>,
+        /// 256 ascending `f32`s.
+        map: View<'a>,
+    },
+}
+
+/// The arguments of [`Operation::optimizer_step`].
+#[derive(Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the constructor describes them")]
+pub struct OptimizerStep<'a> {
+    pub update: Update,
+    pub parameter: ViewMut<'a>,
+    pub gradient: View<'a>,
+    /// One for each of the update's moments, all of one width, and then `None`s.
+    pub states: [Option<State<'a>>; MAX_MOMENTS],
+    pub update_norm: Option<ViewMut<'a>>,
+    /// `None` for an `f32` parameter.
+    pub rounding: Option<StochasticRounding>,
+}
+
+impl<'a> Operation<'a> {
+    /// Updates a parameter and its state in one pass, with the same bits on every backend.
+    ///
+    /// The parameter and the gradient may each have any float type. `states` has one entry for
+    /// each of [`Update::moments`], and starts as zeros.
+    ///
+    /// 8-bit state is decoded, advanced in `f32`, used, and only then encoded. If any of an
+    /// element's new state is not finite, all of it is stored as 0. A second moment above 0 is
+    /// stored as at least the smallest code above 0, since the step divides by it.
+    ///
+    /// An update that clips first sums the finite squares of the parameters and of the directions.
+    /// Each 256 terms are summed by adding their second half to their first until one is left, and
+    /// those sums likewise. It needs `update_norm`, an `f32` that receives the directions' norm.
+    pub fn optimizer_step(
+        update: Update,
+        parameter: ViewMut<'a>,
+        gradient: View<'a>,
+        states: impl IntoIterator<Item = State<'a>>,
+        update_norm: Option<ViewMut<'a>>,
+        rounding: Option<StochasticRounding>,
+    ) -> Result<Self> {
+        let (check, len) = (Check(parameter.device()), parameter.len());
+        check.floats("parameter", parameter.as_view(), len)?;
+        check.floats("gradient", gradient, len)?;
+        match (&update_norm, update.max_update_norm) {
+            (Some(norm), Some(_)) => check.typed("update norm", norm.as_view(), DType::F32, 1)?,
+            (None, None) => {}
+            _ => {
+                return Err(Error::invalid(
+                    "update norm",
+                    "it goes with clipping, and only with it",
+                ));
+            }
+        }
+        let mut given = states.into_iter().fuse();
+        let states: [_; MAX_MOMENTS] = std::array::from_fn(|_| given.next());
+        let (expected, actual) =
+            (update.moments().len(), states.iter().flatten().count() + given.count());
+        if actual != expected {
+            return Err(Error::Length { what: "list of state tensors", expected, actual });
+        }
+        for state in states.iter().flatten() {
+            match (state, &states[0]) {
+                (State::Full(values), Some(State::Full(_))) => {
+                    check.typed("state", values.as_view(), DType::F32, len)?
+                }
+                (State::Blockwise { codes, absmax, map }, Some(State::Blockwise { .. })) => {
+                    check.typed("state", codes.as_view(), DType::U8, len)?;
+                    check.typed(
+                        "state absmax",
+                        absmax.as_view(),
+                        DType::F32,
+                        len.div_ceil(STATE_BLOCK),
+                    )?;
+                    check.typed("quant map", *map, DType::F32, 256)?;
+                }
+                _ => return Err(Error::invalid("state", "its tensors differ in width")),
+            }
+        }
+        let rounding = rounding.filter(|_| parameter.dtype() != DType::F32);
+        check.accept(Op::OptimizerStep(OptimizerStep {
+            update,
+            parameter,
+            gradient,
+            states,
+            update_norm,
+            rounding,
+        }))
+    }
+}
+
+impl OptimizerStep<'_> {
+    /// Whether the state has 8 bits.
+    pub fn is_blockwise(&self) -> bool {
+        matches!(self.states[0], Some(State::Blockwise { .. }))
+    }
+}

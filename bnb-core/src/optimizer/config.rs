@@ -1,0 +1,270 @@
+use std::num::NonZeroU64;
+
+use super::{Rule, Update};
+use crate::format::{CodeMap, signed_map, unsigned_map};
+use crate::{Error, Result};
+
+/// An update rule with its own settings. Below, `g` is the gradient and `t` the step, from 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields have the names of the papers")]
+pub enum Algorithm {
+    /// Adam with decoupled weight decay, that is AdamW. LAMB adds clipping.
+    Adam { beta1: f64, beta2: f64, eps: f64 },
+    /// Adam plus `alpha` times a slow average of `g`. Over its warm-up `alpha` rises from 0, and
+    /// `beta3` from `beta1`; `NonZeroU64::new(0)` is `None`, which means no schedule.
+    AdEMAMix {
+        beta1: f64,
+        beta2: f64,
+        beta3: f64,
+        alpha: f64,
+        eps: f64,
+        alpha_warmup: Option<NonZeroU64>,
+        beta3_warmup: Option<NonZeroU64>,
+    },
+    /// Steps by the sign of a mix of `g` and its average, with decoupled weight decay.
+    Lion { beta1: f64, beta2: f64 },
+    /// SGD with momentum, as in PyTorch. LARS adds clipping.
+    Sgd { momentum: f64, dampening: f64, nesterov: bool },
+    /// RMSprop without momentum or centring, as in PyTorch.
+    RmsProp { alpha: f64, eps: f64 },
+    /// Adagrad, as in PyTorch.
+    Adagrad { eps: f64 },
+}
+
+/// One of a rule's state tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Moment {
+    /// Whether it sums squares and divides the step. Such a value is never rounded down to 0.
+    pub is_second: bool,
+    /// Whether bitsandbytes stores it with the signed map.
+    pub is_signed: bool,
+}
+
+impl Moment {
+    pub(super) const FIRST: Self = Self { is_second: false, is_signed: true };
+    pub(super) const SECOND: Self = Self { is_second: true, is_signed: false };
+    pub(super) const LONE_SECOND: Self = Self { is_second: true, is_signed: true };
+
+    /// The map for new 8-bit state.
+    pub fn map(self) -> &'static CodeMap {
+        if self.is_signed { signed_map() } else { unsigned_map() }
+    }
+}
+
+impl Algorithm {
+    /// Its state tensors, in the order that the operation takes them. AdEMAMix's are the fast
+    /// average, the slow one, then the squares.
+    pub fn moments(&self) -> &'static [Moment] {
+        match self {
+            Self::Adam { .. } => &[Moment::FIRST, Moment::SECOND],
+            Self::AdEMAMix { .. } => &[Moment::FIRST, Moment::FIRST, Moment::SECOND],
+            Self::Lion { .. } | Self::Sgd { .. } => &[Moment::FIRST],
+            Self::RmsProp { .. } | Self::Adagrad { .. } => &[Moment::LONE_SECOND],
+        }
+    }
+}
+
+/// Everything that decides a step. The constructors give the defaults of bitsandbytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OptimizerConfig {
+    /// The rule.
+    pub algorithm: Algorithm,
+    /// The step size.
+    pub learning_rate: f64,
+    /// Shrinks the parameter before the step in Adam, AdEMAMix and Lion. The others add it, times
+    /// the parameter, to the gradient.
+    pub weight_decay: f64,
+    /// Clips each tensor's update, before the learning rate, to this many times the tensor's norm.
+    /// It does not clip while either norm is 0.
+    pub max_update_norm: Option<f64>,
+    /// Multiplies the gradient first, for clipping or loss scaling.
+    pub gradient_scale: f64,
+}
+
+impl OptimizerConfig {
+    /// No weight decay and no clipping.
+    pub fn new(algorithm: Algorithm, learning_rate: f64) -> Self {
+        Self {
+            algorithm,
+            learning_rate,
+            weight_decay: 0.0,
+            max_update_norm: None,
+            gradient_scale: 1.0,
+        }
+    }
+
+    /// Adam.
+    pub fn adam() -> Self {
+        Self::new(Algorithm::Adam { beta1: 0.9, beta2: 0.999, eps: 1e-8 }, 1e-3)
+    }
+
+    /// Adam with a weight decay of 0.01.
+    pub fn adamw() -> Self {
+        Self::adam().with_weight_decay(1e-2)
+    }
+
+    /// AdEMAMix with no schedules.
+    pub fn ademamix() -> Self {
+        let (beta1, beta2, beta3, alpha, eps) = (0.9, 0.999, 0.9999, 5.0, 1e-8);
+        let (alpha_warmup, beta3_warmup) = (None, None);
+        let algorithm =
+            Algorithm::AdEMAMix { beta1, beta2, beta3, alpha, eps, alpha_warmup, beta3_warmup };
+        Self::new(algorithm, 1e-3).with_weight_decay(1e-2)
+    }
+
+    /// Lion.
+    pub fn lion() -> Self {
+        Self::new(Algorithm::Lion { beta1: 0.9, beta2: 0.99 }, 1e-4)
+    }
+
+    /// SGD with a momentum of 0.9.
+    pub fn sgd(learning_rate: f64) -> Self {
+        Self::new(Algorithm::Sgd { momentum: 0.9, dampening: 0.0, nesterov: false }, learning_rate)
+    }
+
+    /// RMSprop.
+    pub fn rmsprop() -> Self {
+        Self::new(Algorithm::RmsProp { alpha: 0.99, eps: 1e-8 }, 1e-2)
+    }
+
+    /// Adagrad.
+    pub fn adagrad() -> Self {
+        Self::new(Algorithm::Adagrad { eps: 1e-10 }, 1e-2)
+    }
+
+    /// Adam, clipped to the tensor's norm.
+    pub fn lamb() -> Self {
+        Self { max_update_norm: Some(1.0), ..Self::adam() }
+    }
+
+    /// SGD, clipped to 0.02 times the tensor's norm.
+    pub fn lars(learning_rate: f64) -> Self {
+        Self { max_update_norm: Some(0.02), ..Self::sgd(learning_rate) }
+    }
+
+    /// Sets the step size.
+    pub fn with_learning_rate(self, learning_rate: f64) -> Self {
+        Self { learning_rate, ..self }
+    }
+
+    /// Sets the weight decay.
+    pub fn with_weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay, ..self }
+    }
+
+    /// Names the first setting that is out of range.
+    pub fn validate(&self) -> Result<()> {
+        self.update(NonZeroU64::MIN).map(drop)
+    }
+
+    /// Checks the settings, and computes the constants of step `step`.
+    pub fn update(&self, step: NonZeroU64) -> Result<Update> {
+        let rate = non_negative("learning rate", self.learning_rate)?;
+        let decay = non_negative("weight decay", self.weight_decay)?;
+        let rule = self.rule(step)?;
+        let decoupled =
+            matches!(rule, Rule::Adam { .. } | Rule::AdEMAMix { .. } | Rule::Lion { .. });
+        let max_update_norm = self.max_update_norm.map(|max| positive("largest update norm", max));
+        Ok(Update {
+            rule,
+            moments: self.algorithm.moments(),
+            gradient_scale: non_negative("gradient scale", self.gradient_scale)? as f32,
+            coupled_decay: if decoupled { 0.0 } else { decay as f32 },
+            shrink: if decoupled { (1.0 - rate * decay) as f32 } else { 1.0 },
+            learning_rate: rate as f32,
+            max_update_norm: max_update_norm.transpose()?.map(|max| max as f32),
+        })
+    }
+
+    fn rule(&self, step: NonZeroU64) -> Result<Rule> {
+        let t = step.get() as f64;
+        let bias = |beta| 1.0 - libm::pow(beta, t);
+        Ok(match self.algorithm {
+            Algorithm::Adam { beta1, beta2, eps } => {
+                let (first, second) = (average("beta1", beta1)?, average("beta2", beta2)?);
+                let root = bias(beta2).sqrt();
+                let (gain, eps) =
+                    ((root / bias(beta1)) as f32, (non_negative("eps", eps)? * root) as f32);
+                Rule::Adam { first, second, gain, eps }
+            }
+            Algorithm::AdEMAMix { beta1, beta2, beta3, alpha, eps, alpha_warmup, beta3_warmup } => {
+                let (first, second) = (average("beta1", beta1)?, average("beta2", beta2)?);
+                let progress = |warmup: Option<NonZeroU64>| {
+                    warmup.map_or(1.0, |end| (t / end.get() as f64).min(1.0))
+                };
+                average("beta3", beta3)?;
+                if beta3_warmup.is_some() && (beta1 == 0.0 || beta3 == 0.0) {
+                    return Err(Error::invalid(
+                        "beta3 warm-up",
+                        "it needs beta1 and beta3 above 0",
+                    ));
+                }
+                let slow = average("beta3", warm_beta(beta1, beta3, progress(beta3_warmup)))?;
+                let (root, alpha) =
+                    (bias(beta2).sqrt(), non_negative("alpha", alpha)? * progress(alpha_warmup));
+                let (gain, slow_gain) = ((root / bias(beta1)) as f32, (root * alpha) as f32);
+                let eps = (non_negative("eps", eps)? * root) as f32;
+                Rule::AdEMAMix { first, slow, second, gain, slow_gain, eps }
+            }
+            Algorithm::Lion { beta1, beta2 } => {
+                Rule::Lion { mix: average("beta1", beta1)?, first: average("beta2", beta2)? }
+            }
+            Algorithm::Sgd { momentum, dampening, nesterov } => {
+                let ([momentum, _], [_, weight]) =
+                    (average("momentum", momentum)?, average("dampening", dampening)?);
+                if nesterov && (momentum == 0.0 || dampening != 0.0) {
+                    return Err(Error::invalid(
+                        "Nesterov momentum",
+                        "it needs a momentum and no dampening",
+                    ));
+                }
+                let first = if step == NonZeroU64::MIN { [0.0, 1.0] } else { [momentum, weight] };
+                Rule::Sgd { first, nesterov: nesterov.then_some(momentum) }
+            }
+            Algorithm::RmsProp { alpha, eps } => Rule::Normalized {
+                second: average("alpha", alpha)?,
+                eps: non_negative("eps", eps)? as f32,
+            },
+            Algorithm::Adagrad { eps } => {
+                Rule::Normalized { second: [1.0, 1.0], eps: non_negative("eps", eps)? as f32 }
+            }
+        })
+    }
+}
+
+/// The beta whose half-life is `progress` of the way from `start`'s to `end`'s.
+fn warm_beta(start: f64, end: f64, progress: f64) -> f64 {
+    if progress >= 1.0 {
+        return end;
+    }
+    let (from, to) = (libm::log(start), libm::log(end));
+    libm::exp(from * to / ((1.0 - progress) * to + progress * from)).min(end)
+}
+
+/// The weights of an average's old value and of its new term.
+fn average(what: &'static str, beta: f64) -> Result<[f32; 2]> {
+    if (0.0..1.0).contains(&beta) {
+        Ok([beta as f32, (1.0 - beta) as f32])
+    } else {
+        Err(Error::invalid(what, format!("{beta} is not at least 0 and below 1")))
+    }
+}
+
+fn non_negative(what: &'static str, value: f64) -> Result<f64> {
+    if value >= 0.0 && (value as f32).is_finite() {
+        Ok(value)
+    } else {
+        Err(Error::invalid(what, format!("{value} is not 0 or a finite, positive number")))
+    }
+}
+
+fn positive(what: &'static str, value: f64) -> Result<f64> {
+    if value == 0.0 {
+        Err(Error::invalid(what, "it must be above 0"))
+    } else {
+        non_negative(what, value)
+    }
+}

@@ -1,0 +1,312 @@
+//! The exact product of int8 codes. They are widened to `i16`, whose multipliers cannot saturate.
+//!
+//! The drivers carry sums in lines of `f32`; here those hold the bits of `i32`s.
+
+use bnb_core::format::{INT8_PRODUCT_STEP, INT8_STEP};
+use bnb_core::ops::{DequantizeProduct, MatmulInt8, MatmulShape};
+use bnb_core::reference::{HostProductScales, host_outliers};
+use bnb_core::{Floats, FloatsMut, Result};
+
+use super::scratch::{PANEL_DEPTH, PANEL_ROWS, Panel};
+use super::streaming::{self, Lookahead, ROWS, StreamingKernel};
+use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel, multiply_pairs};
+use super::{BATCH_ROWS, Finish};
+use crate::backend::{Kernels, TASK_VALUES};
+use crate::output::{Tile, tiles};
+use crate::simd::{LANES, Line, Pairs, Simd, load_padded, store_clipped, with_floats};
+
+/// Codes in a vector of pairs.
+const RUN: usize = 2 * LANES;
+
+/// The first 32 codes as pairs, with zeros for any that are missing.
+#[inline(always)]
+fn load_run<S: Simd>(s: S, codes: &[i8]) -> S::I32 {
+    match codes.first_chunk() {
+        Some(whole) => s.load_i8_pairs(whole),
+        None => {
+            let mut padded = [0; RUN];
+            padded[..codes.len()].copy_from_slice(codes);
+            s.load_i8_pairs(&padded)
+        }
+    }
+}
+
+/// At most [`BATCH_ROWS`] rows of a product, from row `first` on.
+struct Batch<'a> {
+    shape: MatmulShape,
+    first: usize,
+    weight: &'a [i8],
+    scales: Option<HostProductScales<'a>>,
+    outliers: (&'a [i32], Floats<'a>),
+}
+
+impl<S: Simd> Finish<S> for Batch<'_> {
+    fn shape(&self) -> MatmulShape {
+        self.shape
+    }
+
+    #[inline(always)]
+    fn finish(&self, s: S, tile: &mut Tile<'_>, top: usize, column: usize, sums: &mut [S::F32]) {
+        let Some(scales) = &self.scales else {
+            for (row, &sums) in (top..).zip(&*sums) {
+                store_clipped::<S, f32>(
+                    s,
+                    bytemuck::cast_slice_mut(&mut tile.row::<i32>(row)[column..]),
+                    sums,
+                );
+            }
+            return;
+        };
+        let (first, left, depth) =
+            (self.first + top, tile.columns.start + column, self.shape.in_features);
+        for (row, sums) in (first..).zip(&mut *sums) {
+            *sums = scale(s, scales, s.bits(*sums), row, left);
+        }
+        for i in self.outliers.0.iter().map(|&i| i as usize) {
+            let mut codes = [0.0; LANES];
+            for (code, row) in codes.iter_mut().zip(left..self.shape.out_features) {
+                *code = self.weight[row * depth + i].into();
+            }
+            let weights = s.mul(
+                s.mul(s.load(&codes), load_padded(s, &scales.weight[left..])),
+                s.splat(INT8_STEP),
+            );
+            for (row, sums) in (first..).zip(&mut *sums) {
+                *sums = s.add(*sums, s.mul(s.splat(self.outliers.1.get(row * depth + i)), weights));
+            }
+        }
+        for (row, &sums) in (top..).zip(&*sums) {
+            with_floats!(FloatsMut, tile.floats(row), |output| store_clipped(
+                s,
+                &mut output[column..],
+                sums
+            ));
+        }
+    }
+}
+
+/// The floats for 16 sums of `row`, from output feature `left` on.
+#[inline(always)]
+fn scale<S: Simd>(
+    s: S,
+    scales: &HostProductScales<'_>,
+    sums: S::I32,
+    row: usize,
+    left: usize,
+) -> S::F32 {
+    let both = s.mul(s.splat(scales.input[row]), load_padded(s, &scales.weight[left..]));
+    let scaled = s.mul(s.mul(s.float(sums), s.splat(INT8_PRODUCT_STEP)), both);
+    match scales.bias {
+        Some(bias) => {
+            s.add(scaled, with_floats!(Floats, bias, |bias| load_padded(s, &bias[left..])))
+        }
+        None => scaled,
+    }
+}
+
+impl<S: Simd> Kernels<'_, S> {
+    pub fn matmul_int8(&self, mut op: MatmulInt8<'_>, workspace: &mut [f32]) -> Result<()> {
+        if op.output.is_empty() {
+            return Ok(());
+        }
+        let (s, MatmulShape { rows, out_features, in_features: depth }) = (self.simd, op.shape);
+        let (weight, scales) =
+            (op.weight.as_slice()?, op.scales.map(HostProductScales::new).transpose()?);
+        let (outliers, runs) = (host_outliers(op.outliers, depth)?, depth.div_ceil(RUN));
+        let workspace: &mut [Pairs] = bytemuck::cast_slice_mut(workspace).as_chunks_mut().0;
+        for first in (0..rows).step_by(BATCH_ROWS) {
+            let rows = BATCH_ROWS.min(rows - first);
+            let input = &op.input.as_slice::<i8>()?[first * depth..][..rows * depth];
+            let output =
+                op.output.reborrow().slice(first * out_features..(first + rows) * out_features)?;
+            let batch =
+                Batch { shape: MatmulShape { rows, ..op.shape }, first, weight, scales, outliers };
+            if rows <= streaming::max_rows::<S>() && depth > 0 {
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for (line, codes) in workspace
+                            .iter_mut()
+                            .zip(input.chunks(depth).flat_map(|row| row.chunks(RUN)))
+                        {
+                            s.store_int(line, load_run(s, codes));
+                        }
+                    },
+                );
+                self.stream("i8", &batch, &Streaming { weight, depth, input: workspace }, output)?;
+            } else {
+                let strips = &mut workspace[..rows.div_ceil(LANES) * runs * LANES];
+                self.executor.for_each(
+                    strips.chunks_mut(runs.max(1) * LANES).enumerate(),
+                    |(index, strip)| {
+                        s.enter(
+                            #[inline(always)]
+                            || pack_strip(s, &input[index * LANES * depth..], depth, strip),
+                        );
+                    },
+                );
+                self.tile("i8", &batch, &Tiled { weight, depth, strips }, output)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn dequantize_int8_product(&self, op: DequantizeProduct<'_>) -> Result<()> {
+        if op.output.is_empty() {
+            return Ok(());
+        }
+        let (s, scales) = (self.simd, HostProductScales::new(op.scales)?);
+        let (width, sums) =
+            (scales.weight.len(), bytemuck::cast_slice::<i32, f32>(op.sums.as_slice()?));
+        self.executor.for_each(
+            tiles(op.output, width, [TASK_VALUES.div_ceil(width), width])?,
+            |mut tile| {
+                s.enter(
+                    #[inline(always)]
+                    || {
+                        for (r, row) in tile.rows.clone().enumerate() {
+                            for left in (0..width).step_by(LANES) {
+                                let values = scale(
+                                    s,
+                                    &scales,
+                                    s.bits(load_padded(s, &sums[row * width + left..])),
+                                    row,
+                                    left,
+                                );
+                                with_floats!(FloatsMut, tile.floats(r), |output| store_clipped(
+                                    s,
+                                    &mut output[left..],
+                                    values
+                                ));
+                            }
+                        }
+                    },
+                );
+            },
+        );
+        Ok(())
+    }
+}
+
+struct Streaming<'a> {
+    weight: &'a [i8],
+    depth: usize,
+    input: &'a [Pairs],
+}
+
+impl<S: Simd> StreamingKernel<S> for Streaming<'_> {
+    const PAIRS: bool = S::WIDE;
+
+    #[inline(always)]
+    fn dots<const M: usize>(
+        &self,
+        s: S,
+        input: usize,
+        first: usize,
+        offsets: [usize; ROWS],
+        _: &[f32],
+    ) -> [[f32; ROWS]; M] {
+        let (whole, runs) = (self.depth / RUN, self.depth.div_ceil(RUN));
+        let mut rows = [(&[][..], &[][..]); ROWS];
+        for (row, offset) in rows.iter_mut().zip(offsets) {
+            let (runs, tail) =
+                self.weight[(first + offset) * self.depth..][..self.depth].as_chunks::<RUN>();
+            *row = (&runs[..whole], tail);
+        }
+        let inputs: [_; M] = std::array::from_fn(|m| &self.input[(input + m) * runs..][..runs]);
+        let mut ahead = Lookahead::<ROWS>::new(rows[0].0.as_ptr().cast(), self.depth);
+        let mut sums = [[s.splat_int(0); ROWS]; M];
+        for run in 0..whole {
+            ahead.advance(s, RUN);
+            for (r, (runs, _)) in rows.into_iter().enumerate() {
+                let w = s.load_i8_pairs(&runs[run]);
+                for (sums, input) in sums.iter_mut().zip(inputs) {
+                    sums[r] = s.dot_pairs(sums[r], w, s.load_int(&input[run]));
+                }
+            }
+        }
+        let mut dots = [[0.0; ROWS]; M];
+        for m in 0..M {
+            for r in 0..ROWS {
+                if let Some(last) = inputs[m].get(whole) {
+                    sums[m][r] = s.dot_pairs(sums[m][r], load_run(s, rows[r].1), s.load_int(last));
+                }
+                let mut lanes = [0; LANES];
+                s.store_int(&mut lanes, sums[m][r]);
+                dots[m][r] =
+                    f32::from_bits(lanes.into_iter().fold(0, i32::wrapping_add).cast_unsigned());
+            }
+        }
+        dots
+    }
+}
+
+#[inline(always)]
+fn pack_strip<S: Simd>(s: S, input: &[i8], depth: usize, strip: &mut [Pairs]) {
+    for (run, lines) in strip.chunks_mut(LANES).enumerate() {
+        let mut square = [s.splat(0.0); LANES];
+        for (vector, row) in square.iter_mut().zip(input.chunks_exact(depth)) {
+            *vector = s.with_bits(load_run(s, &row[run * RUN..]));
+        }
+        for (line, &vector) in lines.iter_mut().zip(&s.transpose(square)) {
+            s.store_int(line, s.bits(vector));
+        }
+    }
+}
+
+struct Tiled<'a> {
+    weight: &'a [i8],
+    depth: usize,
+    /// A line for each pair of columns, padded to whole runs, for each strip.
+    strips: &'a [Pairs],
+}
+
+impl<S: Simd> TiledKernel<S> for Tiled<'_> {
+    const DEPTH: usize = 2 * PANEL_DEPTH;
+
+    #[inline(always)]
+    fn step(&self, s: S, step: Step<'_>, panel: &mut Panel, sums: &mut PanelSums) {
+        let panel: &mut [[i32; PANEL_DEPTH]; PANEL_ROWS] = bytemuck::cast_mut(panel);
+        for (i, (row, pairs)) in step.rows.zip(panel.iter_mut()).enumerate() {
+            let next = self.weight.as_ptr().wrapping_add(step.next + i * self.depth);
+            let codes = self.weight[row * self.depth..][step.columns.clone()].chunks(RUN);
+            for (run, (codes, line)) in codes.zip(pairs.as_chunks_mut().0).enumerate() {
+                s.prefetch(next.wrapping_add(run * RUN).cast());
+                s.store_int(line, load_run(s, codes));
+            }
+        }
+        let (strips, stride) =
+            (&self.strips[step.columns.start / 2..], self.depth.next_multiple_of(RUN) / 2);
+        ExactTile { panel, strips, stride, len: step.columns.len().div_ceil(2) }.sweep(
+            s,
+            step.strips,
+            sums,
+        );
+    }
+}
+
+struct ExactTile<'a> {
+    panel: &'a [[i32; PANEL_DEPTH]; PANEL_ROWS],
+    strips: &'a [Pairs],
+    stride: usize,
+    len: usize,
+}
+
+impl<S: Simd> RegisterTile<S> for ExactTile<'_> {
+    #[inline(always)]
+    fn multiply<const R: usize, const V: usize, const N: usize>(
+        &self,
+        s: S,
+        row: usize,
+        strip: usize,
+        sums: &mut [[Line; N]; R],
+    ) {
+        let strips = std::array::from_fn(|v| &self.strips[(strip + v) * self.stride..]);
+        let tile = multiply_pairs::<S, R, V, PANEL_DEPTH>(s, &self.panel[row..], strips, self.len);
+        for (sums, tile) in sums.iter_mut().zip(tile) {
+            for (line, sum) in sums[strip..][..V].iter_mut().zip(tile) {
+                s.store(line, s.with_bits(s.add_int(s.bits(s.load(line)), sum)));
+            }
+        }
+    }
+}
