@@ -17,6 +17,7 @@
 //! The default feature `cpu` adds the SIMD kernels and their threads. Without it the host runs a
 //! slow scalar reference.
 
+pub mod adapter;
 pub mod checkpoint;
 pub mod convert;
 mod device;

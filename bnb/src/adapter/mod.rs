@@ -1,0 +1,72 @@
+//! LoRA adapters, and the folders in which peft keeps them.
+
+use std::collections::BTreeMap;
+
+use crate::{Error, Result};
+
+/// The change `scale * B * A` to the weight of one linear layer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LoraLayer {
+    a: Vec<f32>,
+    b: Vec<f32>,
+    rank: usize,
+    scale: f32,
+}
+
+impl LoraLayer {
+    /// `a` is `[rank, in_features]` and `b` is `[out_features, rank]`, both row-major.
+    pub fn new(a: Vec<f32>, b: Vec<f32>, rank: usize, scale: f32) -> Result<Self> {
+        let fits = |matrix: &[f32]| !matrix.is_empty() && matrix.len().is_multiple_of(rank);
+        if !fits(&a) || !fits(&b) || !scale.is_finite() {
+            let (a, b) = (a.len(), b.len());
+            let reason = format!("{a} and {b} values with scale {scale} do not have rank {rank}");
+            return Err(Error::invalid("LoRA layer", reason));
+        }
+        Ok(Self { a, b, rank, scale })
+    }
+
+    /// The matrix `[rank, in_features]` that the input meets first.
+    pub fn a(&self) -> &[f32] {
+        &self.a
+    }
+
+    /// The matrix `[out_features, rank]`.
+    pub fn b(&self) -> &[f32] {
+        &self.b
+    }
+
+    /// [`a`](Self::a) and [`b`](Self::b), to train them.
+    pub fn matrices_mut(&mut self) -> (&mut [f32], &mut [f32]) {
+        (&mut self.a, &mut self.b)
+    }
+
+    /// The size that the two matrices share.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The factor of the product: in peft's terms, usually `lora_alpha / r`.
+    pub fn scale(&self) -> f32 {
+        self.scale
+    }
+
+    /// The length of an input row.
+    pub fn in_features(&self) -> usize {
+        self.a.len() / self.rank
+    }
+
+    /// The length of an output row.
+    pub fn out_features(&self) -> usize {
+        self.b.len() / self.rank
+    }
+}
+
+/// Low-rank changes to some of a model's linear layers.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Adapter {
+    /// The changes by module name, such as `model.layers.0.self_attn.q_proj`.
+    pub layers: BTreeMap<String, LoraLayer>,
+    /// The name or folder of the model that it was trained on, if known.
+    pub base_model: Option<String>,
+}
