@@ -6,7 +6,7 @@ use bnb_core::reference::code_map;
 use bnb_core::{FloatsMut, Result};
 
 use crate::backend::{Kernels, TASK_VALUES};
-use crate::simd::{LANES, Lane, Simd, with_floats};
+use crate::simd::{ByteTable, LANES, Lane, Simd, with_floats};
 use crate::source::AnySource;
 
 impl<S: Simd> Kernels<'_, S> {
@@ -21,7 +21,7 @@ impl<S: Simd> Kernels<'_, S> {
     }
 
     pub fn dequantize_blockwise(&self, op: DequantizeBlockwise<'_>) -> Result<()> {
-        let (s, map, size) = (self.simd, code_map(op.map)?, op.block_size);
+        let (s, map, size) = (self.simd, &ByteTable::new(code_map(op.map)?), op.block_size);
         let blocks = TASK_VALUES.div_ceil(size);
         let inputs =
             op.codes.as_slice()?.chunks(blocks * size).zip(op.absmax.as_slice()?.chunks(blocks));
@@ -49,6 +49,24 @@ impl<S: Simd> Kernels<'_, S> {
 /// `map[code] * scale` for each code.
 #[inline(always)]
 pub fn decode_block<S: Simd, T: Lane>(
+    s: S,
+    map: &ByteTable,
+    codes: &[u8],
+    scale: f32,
+    output: &mut [T],
+) {
+    let ((codes, last_codes), (steps, tail)) = (codes.as_chunks(), output.as_chunks_mut::<64>());
+    for (codes, step) in codes.iter().zip(steps) {
+        for (line, &values) in step.as_chunks_mut().0.iter_mut().zip(&s.lookup_bytes(map, codes)) {
+            T::store(s, line, s.mul(values, s.splat(scale)));
+        }
+    }
+    decode_few(s, &map.values, last_codes, scale, tail);
+}
+
+/// The same, for too few codes to be worth a [`ByteTable`].
+#[inline(always)]
+pub fn decode_few<S: Simd, T: Lane>(
     s: S,
     map: &CodeMap,
     codes: &[u8],

@@ -10,7 +10,7 @@ use crate::backend::{Kernels, TASK_VALUES};
 use crate::dequantize::decode_block;
 use crate::encoder::Encoder8bit;
 use crate::quantize::{Codes, VECTORS, max_bits};
-use crate::simd::{LANES, Lane, Line, Simd, Vector, with_floats};
+use crate::simd::{ByteTable, LANES, Lane, Line, Simd, Vector, with_floats};
 use crate::source::Source;
 
 const LINES: usize = STATE_BLOCK / LANES;
@@ -60,7 +60,7 @@ struct Block {
 
 impl Block {
     #[inline(always)]
-    fn load<S: Simd>(&mut self, s: S, part: &Part<'_>, at: usize, len: usize) {
+    fn load<S: Simd>(&mut self, s: S, part: &Part<'_>, codecs: &Codecs, at: usize, len: usize) {
         with_floats!(FloatsMut, &part.parameter, |values| widen(
             s,
             &values[at..][..len],
@@ -71,18 +71,20 @@ impl Block {
             &values[part.start + at..][..len],
             &mut self.gradient
         ));
-        for (state, lines) in part.states.iter().flatten().zip(&mut self.states) {
-            match state {
-                HostState::Full(values) => widen(s, &values[at..][..len], lines),
-                HostState::Blockwise { codes, absmax, map } => {
+        for ((state, codec), lines) in part.states.iter().zip(codecs).zip(&mut self.states) {
+            match (state, codec) {
+                (Some(HostState::Full(values)), _) => widen(s, &values[at..][..len], lines),
+                (Some(HostState::Blockwise { codes, absmax, .. }), Some(codec)) => {
+                    let values = &mut lines.as_flattened_mut()[..len];
                     decode_block(
                         s,
-                        map,
+                        &codec.map,
                         &codes[at..][..len],
                         absmax[at / STATE_BLOCK],
-                        &mut lines.as_flattened_mut()[..len],
+                        values,
                     );
                 }
+                _ => {}
             }
         }
     }
@@ -183,25 +185,33 @@ impl Lookahead {
     }
 }
 
-/// Encodes 8-bit state, raising what is above 0 to at least `floor`.
-struct StateEncoder {
+/// Decodes 8-bit state, and encodes it with what is above 0 raised to at least `floor`.
+struct Codec {
+    map: ByteTable,
     encoder: Encoder8bit,
     floor: f32,
 }
 
-impl StateEncoder {
+/// One for each 8-bit state tensor.
+type Codecs = [Option<Codec>; MAX_MOMENTS];
+
+impl Codec {
     fn new<S: Simd>(state: &HostState<'_>, moment: Moment) -> Option<Self> {
         let HostState::Blockwise { map, .. } = state else { return None };
-        Some(Self { encoder: Encoder8bit::new::<S>(map), floor: state_floor(moment, map) })
+        Some(Self {
+            map: ByteTable::new(map),
+            encoder: Encoder8bit::new::<S>(map),
+            floor: state_floor(moment, map),
+        })
     }
 }
 
-impl Codes for StateEncoder {
+impl Codes for Codec {
     const PER_BYTE: usize = 1;
 
     #[inline(always)]
     fn write<S: Simd>(&self, s: S, mut y: [S::F32; VECTORS], output: &mut [u8]) {
-        for y in &mut y {
+        for y in y.iter_mut().filter(|_| self.floor != 0.0) {
             let raised = s.bits(s.max(s.splat(self.floor), *y));
             *y = s.with_bits(s.select(s.less(s.splat(0.0), *y), raised, s.bits(*y)));
         }
@@ -214,7 +224,7 @@ struct Step {
     update: Update,
     rate: f32,
     rounding: Option<StochasticRounding>,
-    encoders: [Option<StateEncoder>; MAX_MOMENTS],
+    codecs: Codecs,
 }
 
 impl Step {
@@ -223,7 +233,7 @@ impl Step {
         let mut block: Block = bytemuck::Zeroable::zeroed();
         for at in (0..part.len).step_by(STATE_BLOCK) {
             let len = STATE_BLOCK.min(part.len - at);
-            block.load(s, part, at, len);
+            block.load(s, part, &self.codecs, at, len);
             block.advance(s, &self.update, &Lookahead::new(part, at));
             for (p, direction) in block.parameter.iter_mut().zip(&block.direction) {
                 s.store(
@@ -270,9 +280,9 @@ impl Step {
         at: usize,
         len: usize,
     ) {
-        let maxima = block.finite_maxima(s, self.encoders.iter().flatten().count(), len);
+        let maxima = block.finite_maxima(s, self.codecs.iter().flatten().count(), len);
         for (m, state) in states.iter_mut().flatten().enumerate() {
-            match (state, &self.encoders[m]) {
+            match (state, &self.codecs[m]) {
                 (HostState::Full(values), _) => {
                     narrow(s, &block.states[m], &mut values[at..][..len])
                 }
@@ -312,12 +322,12 @@ fn sum_of_squares<S: Simd>(s: S, lines: &mut [Line; LINES], len: usize) -> f32 {
 impl<S: Simd> Kernels<'_, S> {
     pub fn optimizer_step(&self, op: OptimizerStep<'_>, workspace: &mut [f32]) -> Result<()> {
         let (s, update, len) = (self.simd, op.update, op.parameter.len());
-        let (mut states, mut encoders) =
+        let (mut states, mut codecs) =
             ([const { None }; MAX_MOMENTS], [const { None }; MAX_MOMENTS]);
         for (m, (state, &moment)) in
             op.states.into_iter().flatten().zip(update.moments()).enumerate()
         {
-            encoders[m] = StateEncoder::new::<S>(states[m].insert(HostState::new(state)?), moment);
+            codecs[m] = Codec::new::<S>(states[m].insert(HostState::new(state)?), moment);
         }
         let mut whole = Part {
             start: 0,
@@ -326,9 +336,9 @@ impl<S: Simd> Kernels<'_, S> {
             gradient: op.gradient.floats()?,
             states,
         };
-        let mut step = Step { update, rate: update.learning_rate, rounding: op.rounding, encoders };
+        let mut step = Step { update, rate: update.learning_rate, rounding: op.rounding, codecs };
         if let Some(norm) = op.update_norm {
-            let sums = self.sums_of_squares(&update, &mut whole, workspace);
+            let sums = self.sums_of_squares(&step, &mut whole, workspace);
             norm.into_slice()?[0] = sums[1].sqrt();
             step.rate = update.clipped_rate(sums);
         }
@@ -344,7 +354,7 @@ impl<S: Simd> Kernels<'_, S> {
     /// Of the parameters and of the directions, leaving the state as it is.
     fn sums_of_squares(
         &self,
-        update: &Update,
+        step: &Step,
         whole: &mut Part<'_>,
         workspace: &mut [f32],
     ) -> [f32; 2] {
@@ -358,8 +368,8 @@ impl<S: Simd> Kernels<'_, S> {
                     let mut block: Block = bytemuck::Zeroable::zeroed();
                     for (i, at) in (0..part.len).step_by(STATE_BLOCK).enumerate() {
                         let len = STATE_BLOCK.min(part.len - at);
-                        block.load(s, &part, at, len);
-                        block.advance(s, update, &Lookahead::new(&part, at));
+                        block.load(s, &part, &step.codecs, at, len);
+                        block.advance(s, &step.update, &Lookahead::new(&part, at));
                         parameters[i] = sum_of_squares(s, &mut block.parameter, len);
                         directions[i] = sum_of_squares(s, &mut block.direction, len);
                     }

@@ -59,9 +59,7 @@ impl Codes for Encoder8bit {
 
     #[inline(always)]
     fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]) {
-        for (bytes, codes) in output.as_chunks_mut().0.iter_mut().zip(self.encode(s, y)) {
-            s.store_u8(bytes, codes);
-        }
+        output.copy_from_slice(&s.narrow_u8(self.encode(s, y)));
     }
 }
 

@@ -16,7 +16,7 @@ use super::scratch::{PANEL_DEPTH, PANEL_ROWS, Panel};
 use super::streaming::{Lookahead, ROWS, StreamingKernel};
 use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel, multiply_pairs};
 use crate::backend::Kernels;
-use crate::dequantize::decode_block;
+use crate::dequantize::decode_few;
 use crate::simd::{LANES, Lane, Line, Pairs, Simd, with_floats};
 use crate::source::prefetch_scale;
 
@@ -81,7 +81,7 @@ impl<'a, S: Simd> Weight<'a, S> {
             while start < groups.end {
                 let end = groups.end.min((start + 1).next_multiple_of(NESTED_BLOCK));
                 let part = &mut scales[start - groups.start..end - groups.start];
-                decode_block(s, map, &codes[start..end], absmax[start / NESTED_BLOCK], part);
+                decode_few(s, map, &codes[start..end], absmax[start / NESTED_BLOCK], part);
                 start = end;
             }
             for scale in scales.iter_mut() {

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::avx2::{pack_nibbles, prefetch, sum_8};
-use super::{LANES, Line, Pairs, Simd};
+use super::{ByteTable, LANES, Line, Pairs, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -31,6 +31,9 @@ fn enter<R>(kernel: impl FnOnce() -> R) -> R {
 
 /// For each of 16 codes, the bit at which it starts in 8 packed bytes.
 const NIBBLE_OFFSETS: Pairs = [4, 0, 12, 8, 20, 16, 28, 24, 36, 32, 44, 40, 52, 48, 60, 56];
+
+/// Packs and unpacks work within 128 bits. This transposition of dwords makes them keep order.
+const ACROSS_QUARTERS: Pairs = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
 
 /// Where `packs` leaves each even value of two pairs of vectors. The odd one follows it.
 const EVEN_WORDS: [i16; 32] = {
@@ -161,6 +164,32 @@ impl Simd for Avx512 {
                 }
             }
             parts[0]
+        }
+
+        fn narrow_u8(self, a: [__m512i; 4]) -> [u8; 64] {
+            let bytes = _mm512_packus_epi16(_mm512_packus_epi32(a[0], a[1]), _mm512_packus_epi32(a[2], a[3]));
+            let mut ordered = [0; LANES];
+            self.store_int(&mut ordered, _mm512_permutexvar_epi32(self.load_int(&ACROSS_QUARTERS), bytes));
+            bytemuck::cast(ordered)
+        }
+
+        fn lookup_bytes(self, table: &ByteTable, codes: &[u8; 64]) -> [__m512; 4] {
+            let codes = _mm512_loadu_si512(codes.as_ptr().cast());
+            let codes = _mm512_permutexvar_epi32(self.load_int(&ACROSS_QUARTERS), codes);
+            let mut bytes = [codes; 4];
+            for (bytes, plane) in bytes.iter_mut().zip(&table.planes) {
+                let [a, b, c, d] = plane.as_ptr().cast::<[__m512i; 4]>().read_unaligned();
+                let (low, high) = (_mm512_permutex2var_epi8(a, codes, b), _mm512_permutex2var_epi8(c, codes, d));
+                *bytes = _mm512_mask_blend_epi8(_mm512_movepi8_mask(codes), low, high);
+            }
+            let low = [_mm512_unpacklo_epi8(bytes[0], bytes[1]), _mm512_unpackhi_epi8(bytes[0], bytes[1])];
+            let high = [_mm512_unpacklo_epi8(bytes[2], bytes[3]), _mm512_unpackhi_epi8(bytes[2], bytes[3])];
+            [
+                self.with_bits(_mm512_unpacklo_epi16(low[0], high[0])),
+                self.with_bits(_mm512_unpackhi_epi16(low[0], high[0])),
+                self.with_bits(_mm512_unpacklo_epi16(low[1], high[1])),
+                self.with_bits(_mm512_unpackhi_epi16(low[1], high[1])),
+            ]
         }
 
         fn transpose(self, rows: [__m512; LANES]) -> [__m512; LANES] {

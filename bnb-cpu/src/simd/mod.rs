@@ -42,6 +42,26 @@ pub type Line = [f32; LANES];
 /// One vector in memory whose lanes each hold two `i16`s.
 pub type Pairs = [i32; LANES];
 
+/// 256 floats, arranged for [`Simd::lookup_bytes`].
+#[repr(C, align(64))]
+pub struct ByteTable {
+    pub values: [f32; 256],
+    /// Byte `i` of every value.
+    #[cfg(target_arch = "x86_64")]
+    planes: [[u8; 256]; 4],
+}
+
+impl ByteTable {
+    pub fn new(values: &[f32; 256]) -> Self {
+        Self {
+            values: *values,
+            #[cfg(target_arch = "x86_64")]
+            planes: [0, 8, 16, 24]
+                .map(|shift| values.map(|value| (value.to_bits() >> shift) as u8)),
+        }
+    }
+}
+
 /// Proof that the CPU has an instruction set, and the operations built from it.
 ///
 /// Except for `mul_add` and `accumulate`, each operation gives the same bits on every set.
@@ -140,6 +160,25 @@ pub trait Simd: Copy + Send + Sync + 'static {
         scales: [f32; 2],
     ) -> Self::Partial;
     fn total(self, sum: Self::Partial) -> f32;
+
+    /// 64 lanes that are all below 256.
+    #[inline(always)]
+    fn narrow_u8(self, a: [Self::I32; 4]) -> [u8; 64] {
+        let mut bytes = [[0; LANES]; 4];
+        for (bytes, &a) in bytes.iter_mut().zip(&a) {
+            self.store_u8(bytes, a);
+        }
+        bytemuck::cast(bytes)
+    }
+
+    #[inline(always)]
+    fn lookup_bytes(self, table: &ByteTable, codes: &[u8; 64]) -> [Self::F32; 4] {
+        let mut values = [self.splat(0.0); 4];
+        for (values, codes) in values.iter_mut().zip(codes.as_chunks::<LANES>().0) {
+            *values = self.load(&std::array::from_fn(|i| table.values[usize::from(codes[i])]));
+        }
+        values
+    }
 
     /// The bits of each lane's absolute value, which order NaN above infinity.
     #[inline(always)]

@@ -1,0 +1,155 @@
+//! The nearest entry of a table, for a vector of normalized values.
+
+mod buckets;
+mod estimate;
+
+use std::sync::LazyLock;
+
+use bnb_core::QuantType;
+use bnb_core::format::{CodeMap, midpoint, signed_map, unsigned_map};
+
+use self::buckets::Buckets;
+use self::estimate::Estimate;
+use crate::simd::{Line, Simd};
+
+/// The thresholds that one step of a binary search may meet, by [`Search::path`].
+fn level<const N: usize>(threshold: impl Fn(usize) -> f32, entries: usize, step: u32) -> [f32; N] {
+    let span = entries >> step;
+    std::array::from_fn(|path| threshold(reverse(path, step) * span + span / 2 - 1))
+}
+
+/// The lowest `bits` bits of `path`, backwards.
+fn reverse(path: usize, bits: u32) -> usize {
+    usize::from((path as u8).reverse_bits()) >> (8 - bits)
+}
+
+/// Binary searches for `V` vectors in step, since one alone would wait on its own latency.
+struct Search<S: Simd, const V: usize> {
+    y: [S::F32; V],
+    /// Bit `i` says whether step `i` went up.
+    path: [S::I32; V],
+    /// The same bits from the top of a byte down.
+    position: [S::I32; V],
+}
+
+impl<S: Simd, const V: usize> Search<S, V> {
+    #[inline(always)]
+    fn through(s: S, levels: &[Line], y: [S::F32; V]) -> Self {
+        let mut search = Self { y, path: [s.splat_int(0); V], position: [s.splat_int(0); V] };
+        for (step, level) in levels.iter().enumerate() {
+            search.descend(s, step, level);
+        }
+        search
+    }
+
+    #[inline(always)]
+    fn descend<const N: usize>(&mut self, s: S, step: usize, level: &[f32; N]) {
+        for ((path, position), y) in self.path.iter_mut().zip(&mut self.position).zip(self.y) {
+            let up = s.less(if step == 0 { s.splat(level[0]) } else { s.lookup(level, *path) }, y);
+            *path = s.select(up, s.add_int(*path, s.splat_int(1 << step)), *path);
+            *position = s.select(up, s.add_int(*position, s.splat_int(128 >> step)), *position);
+        }
+    }
+}
+
+#[repr(C, align(64))]
+pub struct Encoder4bit {
+    levels: [Line; 4],
+    codes: Line,
+}
+
+impl Encoder4bit {
+    pub fn new(quant_type: QuantType) -> Self {
+        let code = |path| f32::from_bits(quant_type.ascending_codes()[reverse(path, 4)].into());
+        Self {
+            levels: [0, 1, 2, 3].map(|step| level(|i| quant_type.thresholds()[i], 16, step)),
+            codes: std::array::from_fn(code),
+        }
+    }
+
+    #[inline(always)]
+    pub fn encode<S: Simd, const V: usize>(&self, s: S, y: [S::F32; V]) -> [S::I32; V] {
+        let mut codes = Search::through(s, &self.levels, y).path;
+        for code in &mut codes {
+            *code = s.bits(s.lookup(&self.codes, *code));
+        }
+        codes
+    }
+}
+
+/// The fastest exact method for one 8-bit map on one instruction set.
+pub enum Encoder8bit {
+    Estimate(&'static Estimate),
+    Buckets(&'static Buckets),
+    Search(Box<Levels>),
+}
+
+type Levels = ([Line; 5], [f32; 32], [f32; 64], [f32; 128]);
+
+impl Encoder8bit {
+    pub fn new<S: Simd>(map: &CodeMap) -> Self {
+        static ESTIMATES: LazyLock<[Estimate; 2]> =
+            LazyLock::new(|| [true, false].map(Estimate::new));
+        static BUCKETS: LazyLock<[Buckets; 2]> =
+            LazyLock::new(|| [signed_map(), unsigned_map()].map(Buckets::new));
+        match [signed_map(), unsigned_map()].into_iter().position(|known| known == map) {
+            Some(known) if S::WIDE => Self::Estimate(&ESTIMATES[known]),
+            Some(known) => Self::Buckets(&BUCKETS[known]),
+            None => {
+                let threshold = |i: usize| midpoint(map[i], map[i + 1]);
+                let small = [0, 1, 2, 3, 4].map(|step| level(threshold, 256, step));
+                Self::Search(Box::new((
+                    small,
+                    level(threshold, 256, 5),
+                    level(threshold, 256, 6),
+                    level(threshold, 256, 7),
+                )))
+            }
+        }
+    }
+
+    /// `y` must be in [-1, 1].
+    #[inline(always)]
+    pub fn encode<S: Simd>(&self, s: S, y: [S::F32; 4]) -> [S::I32; 4] {
+        match self {
+            Self::Estimate(estimate) if S::WIDE => estimate.encode(s, y),
+            Self::Buckets(buckets) if !S::WIDE => [
+                buckets.encode(s, y[0]),
+                buckets.encode(s, y[1]),
+                buckets.encode(s, y[2]),
+                buckets.encode(s, y[3]),
+            ],
+            Self::Search(levels) => {
+                let mut search = Search::through(s, &levels.0, y);
+                search.descend(s, 5, &levels.1);
+                search.descend(s, 6, &levels.2);
+                search.descend(s, 7, &levels.3);
+                search.position
+            }
+            _ => unreachable!("the encoder was made for another instruction set"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bnb_core::format::nearest_code;
+
+    use super::*;
+    use crate::simd::Portable;
+
+    #[test]
+    fn both_shortcuts_find_the_nearest_code_across_the_whole_range() {
+        for (signed, map) in [(true, signed_map()), (false, unsigned_map())] {
+            let (estimate, buckets) = (Estimate::new(signed), Buckets::new(map));
+            let sweep = (0..=1f32.to_bits()).step_by(1 << 14).map(f32::from_bits);
+            let thresholds = map.windows(2).map(|pair| midpoint(pair[0], pair[1]));
+            let edges = thresholds.flat_map(|t| [t.next_down(), t, t.next_up()]);
+            for y in sweep.chain(edges).flat_map(|y| [y, -y]) {
+                let expected = i32::from(nearest_code(map, y));
+                assert_eq!(estimate.encode(Portable, [[y; 16]; 4])[0][0], expected, "{y}");
+                assert_eq!(buckets.encode(Portable, [y; 16])[0], expected, "{y}");
+            }
+        }
+    }
+}
