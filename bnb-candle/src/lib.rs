@@ -1,6 +1,7 @@
 //! Quantized layers for candle, and a decoder for the Llama family.
 //!
 //! - [`Linear`] puts a quantized weight into any candle model, and passes gradients through it.
+//! - [`Embedding`] is a quantized table that decodes only the rows that are asked for.
 //! - [`Decoder`] loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, a [`Session`] feeds it tokens,
 //!   and a [`Sampler`] picks the next one.
 
@@ -10,9 +11,11 @@
 mod kernels;
 
 mod decoder;
+mod embedding;
 mod error;
 mod linear;
 
 pub use decoder::{Decoder, DecoderOptions, Sampler, Session};
+pub use embedding::Embedding;
 pub use error::{Error, Result};
 pub use linear::Linear;

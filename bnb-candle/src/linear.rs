@@ -1,14 +1,14 @@
 //! A frozen linear layer as a candle module.
 
-use bnb::{Config4bit, Float, Precision, Tensor4bit};
+use bnb::{Config4bit, ConfigInt8, Float, Precision, Quantization, Weight};
 use candle_core::{
     CpuStorage, CustomOp1, DType, Error, Layout, Module, Result, Shape, Tensor, bail,
 };
 
 /// A [`bnb::Linear`], quantized or not, for candle tensors on the CPU.
 ///
-/// The input is `f32`, `f16` or `bf16`, of any rank and layout, and the output has the same type.
-/// Gradients flow to the input; the weight and the bias are frozen.
+/// The input is `f32`, `f16` or `bf16`, of any rank and layout, and the output has the same type
+/// unless there is an [autocast](Self::with_autocast). Gradients flow to the input; the weight and the bias are frozen.
 ///
 /// ```
 /// use bnb::{Config4bit, QuantType};
@@ -25,12 +25,13 @@ use candle_core::{
 pub struct Linear {
     layer: bnb::Linear,
     precision: Option<Precision>,
+    autocast: Option<DType>,
 }
 
 impl Linear {
     /// Wraps a layer, such as one read from a checkpoint.
     pub fn new(layer: bnb::Linear) -> Self {
-        Self { layer, precision: None }
+        Self { layer, precision: None, autocast: None }
     }
 
     /// Quantizes an `[outputs, inputs]` weight onto `device`.
@@ -40,12 +41,31 @@ impl Linear {
         bias: Option<&Tensor>,
         config: Config4bit,
     ) -> Result<Self> {
-        let (outputs, inputs) = weight.dims2()?;
-        let values = weight.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+        Self::with_bias(quantize(device, weight, Quantization::FourBit(config))?, bias)
+    }
+
+    /// The same for LLM.int8(). The input's gradient is that of the decoded weight's product.
+    pub fn quantize_int8(
+        device: &bnb::Device,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        config: ConfigInt8,
+    ) -> Result<Self> {
+        Self::with_bias(quantize(device, weight, Quantization::Int8(config))?, bias)
+    }
+
+    fn with_bias(weight: Weight, bias: Option<&Tensor>) -> Result<Self> {
         let bias = bias.map(|bias| bias.to_dtype(DType::F32)?.to_vec1::<f32>()).transpose()?;
-        let weight = Tensor4bit::quantize(device, &values, &[outputs, inputs], config);
-        let layer = weight.and_then(|weight| bnb::Linear::new(weight, bias.as_deref()));
-        Ok(Self::new(layer.map_err(Error::wrap)?))
+        bnb::Linear::new(weight, bias.as_deref()).map(Self::new).map_err(Error::wrap)
+    }
+
+    /// Rounds the input and the bias to `dtype`, `f16` or `bf16`, and gives the output that type.
+    /// The input's gradient keeps the input's type.
+    pub fn with_autocast(self, dtype: DType) -> Result<Self> {
+        if !matches!(dtype, DType::F16 | DType::BF16) {
+            bail!("autocast is to f16 or bf16, not {dtype:?}");
+        }
+        Ok(Self { autocast: Some(dtype), ..self })
     }
 
     /// Overrides the default, which is strict for `f32` inputs and fast for 16-bit ones.
@@ -66,8 +86,23 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        self.apply(input, Pass::Forward)
+        match (self.autocast, input.dtype()) {
+            // Cast by candle, so that it also casts the gradient back.
+            (Some(dtype), DType::F32 | DType::F16 | DType::BF16) => {
+                self.apply(&input.to_dtype(dtype)?, Pass::Forward)
+            }
+            _ => self.apply(input, Pass::Forward),
+        }
     }
+}
+
+pub(crate) fn quantize(
+    device: &bnb::Device,
+    matrix: &Tensor,
+    format: Quantization,
+) -> Result<Weight> {
+    let values = matrix.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+    Weight::quantize(device, &values, matrix.dims(), format).map_err(Error::wrap)
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +141,9 @@ impl Product {
             (&storage[start..end], vec![T::from_f32(0.0); shape.elem_count()]);
         let precision = self.linear.precision.unwrap_or(Precision::default_for(T::DTYPE));
         match self.pass {
+            Pass::Forward if self.linear.autocast.is_some() => {
+                layer.forward_autocast(input, &mut output, precision)
+            }
             Pass::Forward => layer.forward_into(input, &mut output, precision),
             Pass::Backward => layer.backward_into(input, &mut output, precision),
         }

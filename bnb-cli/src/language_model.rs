@@ -3,24 +3,20 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use bnb::{BlockSize, Device};
+use bnb::Device;
 use bnb_candle::{Decoder, DecoderOptions};
 
-use crate::options::{QuantName, Shared};
+use crate::options::{LoadFlags, Shared};
+use crate::progress;
 use crate::tokenizer::Tokenizer;
-use crate::{model, progress};
 
 /// Which model to run, and in what form.
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A folder, or the name of a model on the Hugging Face Hub
     model: PathBuf,
-    /// Quantize while loading [default: run the weights as they are stored]
-    #[arg(long, value_enum, value_name = "TYPE")]
-    quant: Option<QuantName>,
-    /// Quantize the block scales too
-    #[arg(long, requires = "quant")]
-    double_quant: bool,
+    #[command(flatten)]
+    format: LoadFlags,
 }
 
 pub struct LanguageModel {
@@ -33,12 +29,11 @@ pub struct LanguageModel {
 impl ModelArgs {
     pub fn load(&self, shared: &Shared) -> Result<LanguageModel> {
         let device = shared.device()?;
-        let checkpoint = model::open(&self.model)?;
+        let (checkpoint, quantization) = self.format.open(&self.model)?;
         let folder = checkpoint.dir().to_owned();
         let mut options = DecoderOptions::default();
         options.precision = shared.precision();
-        options.quantization =
-            self.quant.map(|name| name.quantization(BlockSize::DEFAULT, self.double_quant));
+        options.quantization = quantization;
 
         let bar = progress::steps("Loading", 1);
         let mut report = |done, total| {

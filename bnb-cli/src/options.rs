@@ -1,9 +1,13 @@
 //! Flags that several commands share.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 
-use anyhow::Result;
-use bnb::{BlockSize, Config4bit, Device, DeviceOptions, Precision, QuantType, Quantization};
+use anyhow::{Result, bail, ensure};
+use bnb::checkpoint::Checkpoint;
+use bnb::{
+    BlockSize, Config4bit, ConfigInt8, Device, DeviceOptions, Precision, QuantType, Quantization,
+};
 
 /// The flags that every command takes.
 #[derive(clap::Args)]
@@ -69,15 +73,72 @@ pub enum QuantName {
     Nf4,
     /// 4-bit floating point
     Fp4,
+    /// LLM.int8(): 8-bit integers, with outlier activations in floats
+    Int8,
 }
 
 impl QuantName {
-    pub fn quantization(self, block_size: BlockSize, double_quant: bool) -> Quantization {
-        let config = Config4bit::new(match self {
+    /// The format that the flags describe. A flag that belongs to another format is refused.
+    pub fn quantization(
+        self,
+        block_size: Option<BlockSize>,
+        double_quant: bool,
+        threshold: Option<ConfigInt8>,
+    ) -> Result<Quantization> {
+        let quant_type = match self {
             Self::Nf4 => QuantType::Nf4,
             Self::Fp4 => QuantType::Fp4,
+            Self::Int8 if double_quant => bail!(WrongUsage("--double-quant needs nf4 or fp4")),
+            Self::Int8 if block_size.is_some() => {
+                bail!(WrongUsage("--block-size needs nf4 or fp4; int8 has a scale for each row"))
+            }
+            Self::Int8 => return Ok(Quantization::Int8(threshold.unwrap_or_default())),
+        };
+        ensure!(threshold.is_none(), WrongUsage("--threshold needs int8"));
+        let config = Config4bit::new(quant_type).with_double_quant(double_quant);
+        Ok(Quantization::FourBit(config.with_block_size(block_size.unwrap_or(BlockSize::DEFAULT))))
+    }
+}
+
+pub fn parse_threshold(text: &str) -> Result<ConfigInt8> {
+    Ok(ConfigInt8::default().with_threshold(text.parse()?)?)
+}
+
+/// The flags of a command that can quantize a model as it loads it.
+#[derive(clap::Args)]
+pub struct LoadFlags {
+    /// Quantize while loading [default: run the weights as they are stored]
+    #[arg(long, value_enum, value_name = "TYPE")]
+    pub quant: Option<QuantName>,
+    /// Quantize the block scales of nf4 or fp4 too
+    #[arg(long, requires = "quant")]
+    double_quant: bool,
+    /// The size from which int8 treats an activation as an outlier; 0 for never [default: the checkpoint's, or 6]
+    #[arg(long, value_name = "X", value_parser = parse_threshold)]
+    threshold: Option<ConfigInt8>,
+}
+
+impl LoadFlags {
+    /// Opens `model` with any new threshold, and says how to quantize its float layers.
+    pub fn open(&self, model: &Path) -> Result<(Checkpoint, Option<Quantization>)> {
+        let describe = |name: QuantName| name.quantization(None, self.double_quant, self.threshold);
+        let asked = self.quant.map(describe).transpose()?;
+        let mut checkpoint = crate::model::open(model)?;
+        let stored = checkpoint.tensors().iter().find_map(|tensor| match tensor.quantization {
+            Some(Quantization::Int8(config)) => Some(config),
+            _ => None,
         });
-        Quantization::FourBit(config.with_block_size(block_size).with_double_quant(double_quant))
+        let Some(stored) = stored else {
+            let is_unused = self.threshold.is_some() && asked.is_none();
+            ensure!(!is_unused, WrongUsage("--threshold needs --quant int8 or an int8 checkpoint"));
+            return Ok((checkpoint, asked));
+        };
+        let config = self.threshold.unwrap_or(stored);
+        checkpoint.set_int8_config(config);
+        Ok(match asked {
+            Some(Quantization::Int8(_)) => (checkpoint, Some(Quantization::Int8(config))),
+            _ => (checkpoint, asked),
+        })
     }
 }
 

@@ -22,7 +22,9 @@ pub mod checkpoint;
 pub mod convert;
 mod device;
 mod discovery;
+mod embedding;
 mod linear;
+pub mod optim;
 mod tensor;
 mod weight;
 
@@ -33,7 +35,11 @@ pub use bnb_core::{
 pub use bnb_cpu::Executor;
 pub use device::Device;
 pub use discovery::{BackendStatus, DeviceOptions, backends};
+pub use embedding::Embedding;
 pub use half::{bf16, f16};
 pub use linear::Linear;
-pub use tensor::{Config4bit, FloatTensor, NestedScales, Parts4bit, StoredScales, Tensor4bit};
+pub use tensor::{
+    Config4bit, ConfigInt8, FloatTensor, NestedScales, Parts4bit, PartsInt8, StoredScales,
+    Tensor4bit, TensorInt8,
+};
 pub use weight::{Quantization, Weight};

@@ -1,12 +1,14 @@
 use bnb_core::ops::MatmulShape;
-use bnb_core::{Error, Float, Operation, Precision, Result};
+use bnb_core::{Autocast, Error, Float, Layer, Precision, Result};
 
 use crate::device::zeros;
 use crate::{FloatTensor, Weight};
 
 /// A frozen linear layer, `input * weight^T + bias`, that never expands its weight.
 ///
-/// Activations are row-major slices on the host, with any number of rows.
+/// Activations are row-major slices on the host, with any number of rows. With an int8 weight the
+/// layer is LLM.int8(): it quantizes the input too, except for the columns that reach the weight's
+/// [threshold](crate::ConfigInt8::with_threshold). Its integer sums are exact at any [`Precision`].
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Weight,
@@ -58,25 +60,56 @@ impl Linear {
         output: &mut [T],
         precision: Precision,
     ) -> Result<()> {
-        let (shape, weight) = (self.shape(input.len(), output.len()), self.weight.stored()?);
-        let bias = self.bias.as_ref().map(FloatTensor::view);
-        self.weight.device().staged(input, output, |queue, input, output| {
-            queue.run(Operation::matmul(shape, input, weight, bias, output, precision)?)
-        })
+        self.run(input, output, precision, None)
     }
 
-    /// Writes the gradient of the input, `grad_output * weight`.
+    /// Writes the output under autocast to `O`, which is `f16` or `bf16`.
+    ///
+    /// The input and the bias are rounded to `O` first. Scales and sums stay `f32`.
+    pub fn forward_autocast<I: Float, O: Float>(
+        &self,
+        input: &[I],
+        output: &mut [O],
+        precision: Precision,
+    ) -> Result<()> {
+        self.run(input, output, precision, Some(Autocast::new(O::DTYPE)?))
+    }
+
+    /// Writes the gradient of the input, `grad_output * weight`, with the decoded weight.
     pub fn backward_into<T: Float>(
         &self,
         grad_output: &[T],
         grad_input: &mut [T],
         precision: Precision,
     ) -> Result<()> {
-        let (shape, weight) =
-            (self.shape(grad_input.len(), grad_output.len()), self.weight.stored()?);
+        let layer = self.layer(self.shape(grad_input.len(), grad_output.len()), precision)?;
         self.weight.device().staged(grad_output, grad_input, |queue, input, output| {
-            queue.run(Operation::matmul_transposed(shape, input, weight, output, precision)?)
+            layer.backward(queue, input, output)
         })
+    }
+
+    fn run<I: Float, O: Float>(
+        &self,
+        input: &[I],
+        output: &mut [O],
+        precision: Precision,
+        autocast: Option<Autocast>,
+    ) -> Result<()> {
+        let mut layer = self.layer(self.shape(input.len(), output.len()), precision)?;
+        layer.autocast = autocast;
+        self.weight
+            .device()
+            .staged(input, output, |queue, input, output| layer.forward(queue, input, output))
+    }
+
+    fn layer(&self, shape: MatmulShape, precision: Precision) -> Result<Layer<'_>> {
+        let mut layer = Layer::new(shape, self.weight.stored()?);
+        layer.bias = self.bias.as_ref().map(FloatTensor::view);
+        layer.precision = Some(precision);
+        if let Weight::Int8(weight) = &self.weight {
+            layer.threshold = weight.config().threshold;
+        }
+        Ok(layer)
     }
 
     /// Rounds the row count up, so that the operation reports a partial row as a wrong length.

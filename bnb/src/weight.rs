@@ -2,7 +2,11 @@ use bnb_core::ops::Stored;
 use bnb_core::{Error, Float, Operation, Result};
 
 use crate::device::zeros;
-use crate::{Config4bit, Device, FloatTensor, Parts4bit, StoredScales, Tensor4bit};
+use crate::tensor::matrix_shape;
+use crate::{
+    Config4bit, ConfigInt8, Device, FloatTensor, Parts4bit, PartsInt8, StoredScales, Tensor4bit,
+    TensorInt8,
+};
 
 /// A way to store weights in fewer bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -10,6 +14,8 @@ use crate::{Config4bit, Device, FloatTensor, Parts4bit, StoredScales, Tensor4bit
 pub enum Quantization {
     /// NF4 or FP4.
     FourBit(Config4bit),
+    /// LLM.int8().
+    Int8(ConfigInt8),
 }
 
 /// A tensor in any format. Clones share their memory.
@@ -18,6 +24,8 @@ pub enum Quantization {
 pub enum Weight {
     /// NF4 or FP4.
     FourBit(Tensor4bit),
+    /// LLM.int8().
+    Int8(TensorInt8),
     /// Not quantized.
     Float(FloatTensor),
 }
@@ -28,6 +36,12 @@ impl From<Tensor4bit> for Weight {
     }
 }
 
+impl From<TensorInt8> for Weight {
+    fn from(tensor: TensorInt8) -> Self {
+        Self::Int8(tensor)
+    }
+}
+
 impl From<FloatTensor> for Weight {
     fn from(tensor: FloatTensor) -> Self {
         Self::Float(tensor)
@@ -35,10 +49,28 @@ impl From<FloatTensor> for Weight {
 }
 
 impl Weight {
+    /// Quantizes row-major `values` onto `device`. Int8 takes only a matrix.
+    pub fn quantize<T: Float>(
+        device: &Device,
+        values: &[T],
+        shape: &[usize],
+        quantization: Quantization,
+    ) -> Result<Self> {
+        Ok(match quantization {
+            Quantization::FourBit(config) => {
+                Tensor4bit::quantize(device, values, shape, config)?.into()
+            }
+            Quantization::Int8(config) => {
+                TensorInt8::quantize(device, values, shape, config)?.into()
+            }
+        })
+    }
+
     /// Where it lives.
     pub fn device(&self) -> &Device {
         match self {
             Self::FourBit(tensor) => tensor.device(),
+            Self::Int8(tensor) => tensor.device(),
             Self::Float(tensor) => tensor.device(),
         }
     }
@@ -47,6 +79,7 @@ impl Weight {
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::FourBit(tensor) => tensor.shape(),
+            Self::Int8(tensor) => tensor.shape(),
             Self::Float(tensor) => tensor.shape(),
         }
     }
@@ -99,6 +132,7 @@ impl Weight {
                     first.config() == other.config()
                         && (height * width).is_multiple_of(first.config().block_size.get())
                 }
+                (Self::Int8(first), Self::Int8(other)) => first.config() == other.config(),
                 _ => false,
             };
             if !joins || width != shape[1] || weight.device().id() != device.id() {
@@ -109,19 +143,18 @@ impl Weight {
         Ok(Some(match first {
             Self::Float(first) => stack_floats(first, weights, shape)?.into(),
             Self::FourBit(first) => stack_4bit(first, weights, shape)?.into(),
+            Self::Int8(first) => stack_int8(first, weights, shape)?.into(),
         }))
     }
 
     pub(crate) fn matrix_shape(&self) -> Result<(usize, usize)> {
-        match *self.shape() {
-            [height, width] => Ok((height, width)),
-            ref shape => Err(Error::invalid("weight", format!("shape {shape:?} is not a matrix"))),
-        }
+        matrix_shape(self.shape()).map(Into::into)
     }
 
     pub(crate) fn stored(&self) -> Result<Stored<'_>> {
         Ok(match self {
             Self::FourBit(tensor) => Stored::FourBit(tensor.view()?),
+            Self::Int8(tensor) => Stored::Int8(tensor.view()?),
             Self::Float(tensor) => Stored::Float(tensor.view()),
         })
     }
@@ -140,6 +173,18 @@ fn stack_floats(first: &FloatTensor, weights: &[Weight], shape: [usize; 2]) -> R
         }
         Ok(FloatTensor::from_buffer(first.device(), values, &shape))
     })
+}
+
+fn stack_int8(first: &TensorInt8, weights: &[Weight], shape: [usize; 2]) -> Result<TensorInt8> {
+    let mut joined = PartsInt8 { shape, codes: Vec::new(), scales: Vec::new() };
+    for weight in weights {
+        if let Weight::Int8(tensor) = weight {
+            let parts = tensor.to_parts()?;
+            joined.codes.extend(parts.codes);
+            joined.scales.extend(parts.scales);
+        }
+    }
+    TensorInt8::from_parts(first.device(), joined, first.config())
 }
 
 fn stack_4bit(first: &Tensor4bit, weights: &[Weight], shape: [usize; 2]) -> Result<Tensor4bit> {

@@ -62,21 +62,30 @@ fn four_bit(tensor: &TensorInfo) -> Option<Config4bit> {
     }
 }
 
+fn threshold(tensor: &TensorInfo) -> Option<f32> {
+    match tensor.quantization {
+        Some(Quantization::Int8(config)) => Some(config.threshold()),
+        _ => None,
+    }
+}
+
 fn to_json(tensor: &TensorInfo) -> Value {
-    let config = four_bit(tensor);
+    let (config, threshold) = (four_bit(tensor), threshold(tensor));
     json!({
         "name": tensor.name,
         "shape": tensor.shape,
         "dtype": tensor.dtype,
         "bytes": tensor.bytes,
-        "quant": config.map(|config| config.quant_type.name()),
+        "quant": config.map(|config| config.quant_type.name()).or(threshold.map(|_| "int8")),
         "block_size": config.map(|config| config.block_size.get()),
         "double_quant": config.map(|config| config.double_quant),
+        "threshold": threshold,
     })
 }
 
 fn to_row(tensor: &TensorInfo) -> [String; 5] {
-    let format = four_bit(tensor).map_or_else(String::new, |config| {
+    let int8 = threshold(tensor).map(|threshold| format!("int8, threshold {threshold}"));
+    let format = four_bit(tensor).map_or(int8.unwrap_or_default(), |config| {
         let nested = if config.double_quant { ", double-quantized" } else { "" };
         format!("{}, blocks of {}{nested}", config.quant_type, config.block_size)
     });

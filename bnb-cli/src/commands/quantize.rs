@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use bnb::BlockSize;
 use bnb::convert::{self, FloatReason, Outcome, QuantizeOptions, Report, TensorReport};
+use bnb::{BlockSize, ConfigInt8};
 use serde_json::{Value, json};
 
 use super::conversion::{self, OutputArgs};
 use crate::model;
-use crate::options::{QuantName, Shared};
+use crate::options::{QuantName, Shared, parse_threshold};
 use crate::output::{self, Align};
 
 #[derive(clap::Args)]
@@ -23,12 +23,15 @@ pub struct Args {
     /// The format of the quantized weights
     #[arg(long, value_enum, value_name = "TYPE")]
     quant: QuantName,
-    /// Quantize the scales too
+    /// Quantize the scales of nf4 or fp4 too
     #[arg(long)]
     double_quant: bool,
-    /// Weights per scale: a power of two from 32 to 4096
-    #[arg(long, value_name = "N", default_value = "64", value_parser = parse_block_size)]
-    block_size: BlockSize,
+    /// Weights per scale of nf4 or fp4: a power of two from 32 to 4096 [default: 64]
+    #[arg(long, value_name = "N", value_parser = parse_block_size)]
+    block_size: Option<BlockSize>,
+    /// The size from which int8 treats an activation as an outlier; 0 for never [default: 6]
+    #[arg(long, value_name = "X", value_parser = parse_threshold)]
+    threshold: Option<ConfigInt8>,
     /// Leave these layers in float
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     skip: Vec<String>,
@@ -47,10 +50,11 @@ fn parse_block_size(text: &str) -> Result<BlockSize> {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
+    let quantization =
+        args.quant.quantization(args.block_size, args.double_quant, args.threshold)?;
     let device = shared.device()?;
     let input = model::open(&args.model)?;
-    let mut options =
-        QuantizeOptions::new(args.quant.quantization(args.block_size, args.double_quant));
+    let mut options = QuantizeOptions::new(quantization);
     (options.skip, options.include, options.only) = (args.skip, args.include, args.only);
     options.output = args.output.options();
     let report = conversion::run("Quantizing", |progress| {

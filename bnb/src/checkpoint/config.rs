@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::text::{parse_json, read_text_within};
 use super::{Error, ErrorKind, Result};
-use crate::{Config4bit, DType};
+use crate::{Config4bit, ConfigInt8, DType, QuantType, Quantization};
 
 pub(crate) const CONFIG_FILE: &str = "config.json";
 /// Parsed, the file takes many times its size.
@@ -21,40 +21,77 @@ pub(super) fn read_config(path: &Path) -> Result<Value> {
         return Err(Error::malformed(path, "does not hold a JSON object"));
     }
     let settings = &config[QUANTIZATION];
-    let unsupported = |method: &str| {
-        let cause = format!("the model is quantized with {method}; only NF4 and FP4 can be read");
-        Err(Error::new(ErrorKind::Unsupported, path, cause))
-    };
+    let malformed = |cause| Err(Error::malformed(path, format!("`{QUANTIZATION}` sets {cause}")));
     // Old files name no method, and their `load_in_*` flags decide.
-    match settings["quant_method"].as_str() {
-        Some(method) if method != "bitsandbytes" => unsupported(method),
-        _ if flag(settings, "load_in_8bit") => unsupported("LLM.int8"),
-        _ if settings.is_null() || declares_four_bit(&config) => Ok(config),
-        _ => Err(Error::malformed(
-            path,
-            format!("`{QUANTIZATION}` sets neither `load_in_4bit` nor `load_in_8bit`"),
-        )),
+    if let Some(method) = settings["quant_method"].as_str().filter(|&name| name != "bitsandbytes") {
+        let cause =
+            format!("the model is quantized with {method}; only NF4, FP4 and int8 can be read");
+        return Err(Error::new(ErrorKind::Unsupported, path, cause));
+    }
+    match (declares_four_bit(&config), declares_int8(&config)) {
+        (true, true) => malformed("both `load_in_4bit` and `load_in_8bit`"),
+        (false, false) if !settings.is_null() => {
+            malformed("neither `load_in_4bit` nor `load_in_8bit`")
+        }
+        _ => Ok(config),
     }
 }
 
-pub(crate) fn declares_four_bit(config: &Value) -> bool {
+pub(super) fn declares_four_bit(config: &Value) -> bool {
     flag(&config[QUANTIZATION], "load_in_4bit")
+}
+
+pub(super) fn declares_int8(config: &Value) -> bool {
+    flag(&config[QUANTIZATION], "load_in_8bit")
+}
+
+/// Whether transformers would expect tensors of this width.
+pub(crate) fn declares(config: &Value, quantization: Quantization) -> bool {
+    match quantization {
+        Quantization::FourBit(_) => declares_four_bit(config),
+        Quantization::Int8(_) => declares_int8(config),
+    }
+}
+
+/// How the model's int8 layers run.
+pub(super) fn int8_config(config: &Value, path: &Path) -> Result<ConfigInt8> {
+    let (default, stored) = (ConfigInt8::default(), &config[QUANTIZATION]["llm_int8_threshold"]);
+    if stored.is_null() || !declares_int8(config) {
+        return Ok(default);
+    }
+    stored.as_f64().and_then(|value| default.with_threshold(value as f32).ok()).ok_or_else(|| {
+        let cause = format!("`llm_int8_threshold` is {stored}, not 0 or a positive number");
+        Error::malformed(path, cause)
+    })
+}
+
+/// The model's float type, which an int8 tensor does not record for itself.
+pub(super) fn model_dtype(config: &Value) -> DType {
+    let name = config["dtype"].as_str().or(config["torch_dtype"].as_str());
+    let is_named = |dtype: &DType| Some(dtype.name()) == name;
+    [DType::F16, DType::BF16].into_iter().find(is_named).unwrap_or(DType::F32)
 }
 
 fn flag(settings: &Value, name: &str) -> bool {
     settings[name].as_bool().or(settings[format!("_{name}")].as_bool()).unwrap_or(false)
 }
 
-/// `config` for the model in 4 bits. Settings that we do not choose have transformers' defaults.
+/// `config` for the quantized model. Settings that we do not choose have transformers' defaults.
 pub(crate) fn quantized_config(
     config: &Value,
-    four_bit: Config4bit,
+    quantization: Quantization,
     skip_modules: Option<&[String]>,
 ) -> Value {
+    let (is_int8, four_bit, int8) = match quantization {
+        Quantization::FourBit(four_bit) => (false, four_bit, ConfigInt8::default()),
+        Quantization::Int8(int8) => (true, Config4bit::new(QuantType::Fp4), int8),
+    };
+    // transformers refuses an integer here. Going through text keeps 0.1 from growing digits.
+    let threshold = int8.threshold().to_string().parse::<f64>().ok();
     let mut config = config.clone();
     config[QUANTIZATION] = json!({
-        "_load_in_4bit": true,
-        "_load_in_8bit": false,
+        "_load_in_4bit": !is_int8,
+        "_load_in_8bit": is_int8,
         "bnb_4bit_compute_dtype": "float32",
         "bnb_4bit_quant_storage": "uint8",
         "bnb_4bit_quant_type": four_bit.quant_type.name(),
@@ -62,9 +99,9 @@ pub(crate) fn quantized_config(
         "llm_int8_enable_fp32_cpu_offload": false,
         "llm_int8_has_fp16_weight": false,
         "llm_int8_skip_modules": skip_modules,
-        "llm_int8_threshold": 6.0,
-        "load_in_4bit": true,
-        "load_in_8bit": false,
+        "llm_int8_threshold": threshold,
+        "load_in_4bit": !is_int8,
+        "load_in_8bit": is_int8,
         "quant_method": "bitsandbytes",
     });
     config

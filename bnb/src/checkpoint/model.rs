@@ -7,13 +7,16 @@ use std::path::{Path, PathBuf};
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::config::{CONFIG_FILE, declares_four_bit, read_config};
+use super::config::{
+    CONFIG_FILE, declares_four_bit, declares_int8, int8_config, model_dtype, read_config,
+};
 use super::file::RawTensor;
 use super::four_bit::{FourBitLayout, part_owner, state_owner};
+use super::int8::{self, Int8Layout};
 use super::shards::Shards;
-use super::values::{Values, is_float, with_float};
+use super::values::{Quantized, Values, is_float, with_float};
 use super::{Error, ErrorKind, Result};
-use crate::{DType, Device, Float, FloatTensor, Quantization, Tensor4bit, Weight};
+use crate::{ConfigInt8, DType, Device, Float, FloatTensor, Quantization, Tensor4bit, Weight};
 
 /// Elements that [`Checkpoint::verify`] decodes at a time.
 const VERIFY_CHUNK: usize = 1 << 18;
@@ -26,7 +29,8 @@ pub struct TensorInfo {
     pub name: String,
     /// Its shape once decoded.
     pub shape: Vec<usize>,
-    /// PyTorch's name for its type, or for the type that it had before it was quantized.
+    /// PyTorch's name for its type, or for the type that it had before it was quantized. An int8
+    /// tensor does not record that, and gets the one in `config.json`.
     pub dtype: String,
     /// How it is quantized, if it is.
     pub quantization: Option<Quantization>,
@@ -34,14 +38,21 @@ pub struct TensorInfo {
     pub bytes: u64,
 }
 
-/// A model saved by transformers or by [`convert`](crate::convert), in floats or in 4 bits.
+/// A model saved by transformers or by [`convert`](crate::convert), in floats or quantized.
 #[derive(Debug)]
 pub struct Checkpoint {
     dir: PathBuf,
     config: Value,
     shards: Shards,
-    layouts: HashMap<String, FourBitLayout>,
+    layouts: HashMap<String, Layout>,
     tensors: Vec<TensorInfo>,
+    int8: ConfigInt8,
+}
+
+#[derive(Debug)]
+enum Layout {
+    FourBit(FourBitLayout),
+    Int8(Int8Layout),
 }
 
 impl Checkpoint {
@@ -51,6 +62,7 @@ impl Checkpoint {
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
         let config = read_config(&dir.join(CONFIG_FILE))?;
+        let int8 = int8_config(&config, &dir.join(CONFIG_FILE))?;
         let shards = Shards::open(&dir)?;
         let (mut layouts, mut tensors) = (HashMap::new(), Vec::new());
         for json in shards.tensors() {
@@ -63,8 +75,23 @@ impl Checkpoint {
                 quantization: Some(Quantization::FourBit(layout.config())),
                 bytes,
             });
-            if layouts.insert(name.to_owned(), layout).is_some() {
+            if layouts.insert(name.to_owned(), Layout::FourBit(layout)).is_some() {
                 return Err(json.malformed("has two quantization states").in_tensor(name));
+            }
+        }
+        for raw in shards.tensors() {
+            if layouts.contains_key(raw.name) {
+                continue;
+            }
+            if let Some((layout, bytes)) = Int8Layout::read(raw, &shards, declares_int8(&config))? {
+                tensors.push(TensorInfo {
+                    name: raw.name.to_owned(),
+                    shape: raw.shape.to_vec(),
+                    dtype: model_dtype(&config).name().to_owned(),
+                    quantization: Some(Quantization::Int8(int8)),
+                    bytes,
+                });
+                layouts.insert(raw.name.to_owned(), Layout::Int8(layout));
             }
         }
         for raw in shards.tensors().filter(|raw| !belongs_to(&layouts, raw.name)) {
@@ -78,7 +105,17 @@ impl Checkpoint {
             });
         }
         tensors.sort_by_cached_key(|tensor| natural_key(&tensor.name));
-        Ok(Self { dir, config, shards, layouts, tensors })
+        Ok(Self { dir, config, shards, layouts, tensors, int8 })
+    }
+
+    /// Gives the int8 tensors `config` in place of the threshold in `config.json`.
+    pub fn set_int8_config(&mut self, config: ConfigInt8) {
+        self.int8 = config;
+        for tensor in &mut self.tensors {
+            if let Some(Quantization::Int8(stored)) = &mut tensor.quantization {
+                *stored = config;
+            }
+        }
     }
 
     /// The folder that was opened.
@@ -136,19 +173,22 @@ impl Checkpoint {
         quantization: Option<Quantization>,
     ) -> Result<Weight> {
         let shape = &self.tensor(name)?.shape[..];
-        if let Some(layout) = self.layouts.get(name) {
-            return self.four_bit(name, layout, device).map(Weight::FourBit);
-        }
-        let source = self.values(name, device)?;
-        let weight = with_float!(source.dtype(), T => {
-            let values = source.to_vec::<T>(shape.iter().product())?;
-            match quantization {
-                None => FloatTensor::new(device, &values, shape).map(Weight::Float),
-                Some(Quantization::FourBit(config)) => {
-                    Tensor4bit::quantize(device, &values, shape, config).map(Weight::FourBit)
-                }
+        let weight = match self.layouts.get(name) {
+            Some(Layout::FourBit(layout)) => Ok(self.four_bit(name, layout, device)?.into()),
+            Some(Layout::Int8(layout)) => {
+                layout.map(&self.shards)?.upload(device, self.int8).map(Weight::Int8)
             }
-        });
+            None => {
+                let source = self.values(name, device)?;
+                with_float!(source.dtype(), T => {
+                    let values = source.to_vec::<T>(shape.iter().product())?;
+                    match quantization {
+                        None => FloatTensor::new(device, &values, shape).map(Weight::Float),
+                        Some(format) => Weight::quantize(device, &values, shape, format),
+                    }
+                })
+            }
+        };
         weight.map_err(|error| self.error(ErrorKind::Device, name, error))
     }
 
@@ -170,11 +210,18 @@ impl Checkpoint {
 
     pub(crate) fn values(&self, name: &str, device: &Device) -> Result<Values<'_>> {
         let raw = self.raw(name)?;
-        match self.layouts.get(name) {
-            None => Values::plain(raw),
-            Some(layout) => {
-                Ok(Values::quantized(raw, self.four_bit(name, layout, device)?, layout.dtype()))
-            }
+        let Some(layout) = self.layouts.get(name) else { return Values::plain(raw) };
+        let tensor = match layout {
+            Layout::FourBit(layout) => Quantized::FourBit(self.four_bit(name, layout, device)?),
+            Layout::Int8(layout) => Quantized::Int8(layout.map(&self.shards)?, device.host()),
+        };
+        Ok(Values::quantized(raw, tensor, self.dtype_before(layout)))
+    }
+
+    fn dtype_before(&self, layout: &Layout) -> DType {
+        match layout {
+            Layout::FourBit(layout) => layout.dtype(),
+            Layout::Int8(_) => model_dtype(&self.config),
         }
     }
 
@@ -197,7 +244,7 @@ impl Checkpoint {
 
     /// The type that a quantized tensor had before.
     pub(crate) fn quantized_dtype(&self, name: &str) -> Option<DType> {
-        self.layouts.get(name).map(FourBitLayout::dtype)
+        self.layouts.get(name).map(|layout| self.dtype_before(layout))
     }
 
     pub(crate) fn same_values(&self, first: &str, second: &str) -> bool {
@@ -221,9 +268,11 @@ impl Checkpoint {
     }
 }
 
-fn belongs_to(layouts: &HashMap<String, FourBitLayout>, key: &str) -> bool {
+fn belongs_to(layouts: &HashMap<String, Layout>, key: &str) -> bool {
     let owners = [Some(key), state_owner(key), part_owner(key)];
+    let is_int8 = |owner: String| matches!(layouts.get(&owner), Some(Layout::Int8(_)));
     owners.into_iter().flatten().any(|owner| layouts.contains_key(owner))
+        || int8::part_owner(key).is_some_and(is_int8)
 }
 
 /// Packed codes that lost their state must not pass for an ordinary tensor.

@@ -4,8 +4,9 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 
 use super::file::RawTensor;
+use super::int8::MappedInt8;
 use super::{ErrorKind, Result};
-use crate::{DType, Float, Tensor4bit};
+use crate::{DType, Device, Float, Tensor4bit};
 
 // Files are little-endian, and their bytes are copied as they are.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -58,8 +59,14 @@ pub(crate) fn file_dtype(dtype: DType) -> Dtype {
 pub(crate) struct Values<'a> {
     /// The floats, or the packed codes.
     raw: RawTensor<'a>,
-    quantized: Option<Tensor4bit>,
+    quantized: Option<Quantized<'a>>,
     dtype: DType,
+}
+
+pub(super) enum Quantized<'a> {
+    FourBit(Tensor4bit),
+    /// With the host, which decodes straight from the file.
+    Int8(MappedInt8<'a>, Device),
 }
 
 impl<'a> Values<'a> {
@@ -70,7 +77,7 @@ impl<'a> Values<'a> {
         Ok(Self { raw, quantized: None, dtype })
     }
 
-    pub(super) fn quantized(raw: RawTensor<'a>, tensor: Tensor4bit, dtype: DType) -> Self {
+    pub(super) fn quantized(raw: RawTensor<'a>, tensor: Quantized<'a>, dtype: DType) -> Self {
         Self { raw, quantized: Some(tensor), dtype }
     }
 
@@ -96,7 +103,10 @@ impl<'a> Values<'a> {
 
     fn read_unchecked<T: Float>(&self, start: usize, out: &mut [T]) -> Result<()> {
         if let Some(tensor) = &self.quantized {
-            let decoded = tensor.dequantize_range(start, out);
+            let decoded = match tensor {
+                Quantized::FourBit(tensor) => tensor.dequantize_range(start, out),
+                Quantized::Int8(tensor, host) => tensor.decode(host, start, out),
+            };
             return decoded.map_err(|error| self.raw.error(ErrorKind::Device, error));
         }
         let width = self.raw.dtype.bitsize() / 8;
@@ -120,7 +130,7 @@ impl<'a> Values<'a> {
     }
 }
 
-pub(super) fn finite_floats(raw: RawTensor<'_>) -> Result<Vec<f32>> {
+pub(crate) fn finite_floats(raw: RawTensor<'_>) -> Result<Vec<f32>> {
     Values::plain(raw)?.to_vec(raw.len())
 }
 

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::architecture::Family;
-use crate::checkpoint::{CONFIG_FILE, Checkpoint, Error, ErrorKind, Result, declares_four_bit};
+use crate::Quantization;
+use crate::checkpoint::{CONFIG_FILE, Checkpoint, Error, ErrorKind, Result, declares};
 
 const LAYER_LISTS: &[&str] = &["layers", "layer", "h"];
 const LAYER_COUNTS: &[&str] = &["num_hidden_layers", "n_layer", "n_layers", "num_layers"];
@@ -17,9 +18,16 @@ impl Checkpoint {
     ///
     /// Layers are compared only in architectures that are known to make them all alike.
     pub fn check_complete(&self) -> Result<()> {
-        let quantized = self.tensors().iter().find(|tensor| tensor.quantization.is_some());
-        if let Some(tensor) = quantized.filter(|_| !declares_four_bit(self.config())) {
-            let cause = "is in 4 bits, but there is no `quantization_config`";
+        for tensor in self.tensors() {
+            let cause = match tensor.quantization.filter(|&found| !declares(self.config(), found)) {
+                None => continue,
+                Some(Quantization::FourBit(_)) => {
+                    "is in 4 bits, but there is no `quantization_config` with `load_in_4bit`"
+                }
+                Some(Quantization::Int8(_)) => {
+                    "is in int8, but there is no `quantization_config` with `load_in_8bit`"
+                }
+            };
             return Err(Error::malformed(&self.file(CONFIG_FILE), cause).in_tensor(&tensor.name));
         }
         let Some((family, list, stack)) = self.uniform_stack() else { return Ok(()) };

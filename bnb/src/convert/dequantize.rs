@@ -1,4 +1,4 @@
-//! From 4 bits to floats.
+//! From 4 or 8 bits to floats.
 
 use std::path::Path;
 

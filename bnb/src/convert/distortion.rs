@@ -20,7 +20,14 @@ impl Distortion {
         Self { blocks: scales_will_change.then(|| Vec::with_capacity(blocks)), ..Self::default() }
     }
 
-    pub fn add_block(&mut self, original: &[f32], decoded: &[f32], scale: f32) {
+    /// Adds blocks of `block` values, each with one of `scales`.
+    pub fn add_blocks(&mut self, block: usize, original: &[f32], decoded: &[f32], scales: &[f32]) {
+        for ((x, y), &scale) in original.chunks(block).zip(decoded.chunks(block)).zip(scales) {
+            self.add_block(x, y, scale);
+        }
+    }
+
+    fn add_block(&mut self, original: &[f32], decoded: &[f32], scale: f32) {
         // Working in units of the scale keeps the squares within f32's range.
         let unit = scale.max(f32::MIN_POSITIVE);
         let mut sums = [[0f32; LANES]; 3];

@@ -1,4 +1,4 @@
-//! From floats to 4 bits.
+//! From floats to 4 or 8 bits.
 
 use std::path::Path;
 
@@ -8,9 +8,14 @@ use super::select::{Action, Choice, select};
 use super::stream::{self, Oriented};
 use super::{FloatReason, Outcome, Progress, QuantizeOptions, Report, TensorReport, Warning};
 use crate::checkpoint::{
-    Checkpoint, ErrorKind, FourBitLayout, Result, TensorSpec, first_non_finite, quantized_config,
+    Checkpoint, ErrorKind, FourBitLayout, Int8Layout, Result, TensorSpec, first_non_finite,
+    quantized_config,
 };
-use crate::{Config4bit, Device, NestedScales, Quantization, StoredScales, Tensor4bit};
+use crate::device::zeros;
+use crate::{
+    Config4bit, ConfigInt8, Device, NestedScales, Quantization, StoredScales, Tensor4bit,
+    TensorInt8, Weight,
+};
 
 /// Writes `input` to the folder `output` with its linear layers quantized.
 ///
@@ -23,14 +28,17 @@ pub fn quantize(
     options: &QuantizeOptions,
     mut progress: impl FnMut(Progress<'_>),
 ) -> Result<Report> {
-    let Quantization::FourBit(config) = options.quantization;
-    Job { input, device, config }.run(output.as_ref(), options, &mut progress)
+    Job { input, device, quantization: options.quantization }.run(
+        output.as_ref(),
+        options,
+        &mut progress,
+    )
 }
 
 struct Job<'a> {
     input: &'a Checkpoint,
     device: &'a Device,
-    config: Config4bit,
+    quantization: Quantization,
 }
 
 /// What quantizing one tensor came to.
@@ -66,7 +74,16 @@ impl Job<'_> {
                 Action::Keep(reason) => stream::copy(input, tensor, name, self.device, writer)
                     .map(|()| Outcome::Float(reason)),
                 Action::Quantize => {
-                    let encoded = self.encode(choice, writer, advance)?;
+                    let _span =
+                        tracing::debug_span!("quantize_tensor", name = tensor.name).entered();
+                    let encoded = match self.quantization {
+                        Quantization::FourBit(config) => {
+                            self.encode_4bit(choice, config, writer, advance)?
+                        }
+                        Quantization::Int8(config) => {
+                            self.encode_int8(choice, config, writer, advance)?
+                        }
+                    };
                     if let blocks @ 1.. = encoded.sign_flips {
                         warnings.push(Warning::SignFlips { tensor: name.clone(), blocks });
                     }
@@ -80,35 +97,79 @@ impl Job<'_> {
             Ok(())
         })?;
         let skip_modules = selection.skip_modules.as_deref();
-        folder.finish(&quantized_config(input.config(), self.config, skip_modules))?;
+        folder.finish(&quantized_config(input.config(), self.quantization, skip_modules))?;
         warnings.extend(experts_in_float(&tensors));
         Ok(Report { bytes_in: input.bytes(), bytes_out, tensors, warnings })
     }
 
-    fn layout(&self, choice: &Choice<'_>) -> Result<FourBitLayout> {
+    fn layout_4bit(&self, choice: &Choice<'_>, config: Config4bit) -> Result<FourBitLayout> {
         let dtype = self.input.values(&choice.tensor.name, self.device)?.dtype();
         let shape = Oriented::converted(self.input, choice.tensor).shape;
-        Ok(FourBitLayout::new(&choice.name, self.config, dtype, &shape))
+        Ok(FourBitLayout::new(&choice.name, config, dtype, &shape))
+    }
+
+    fn layout_int8(&self, choice: &Choice<'_>) -> Int8Layout {
+        let shape = Oriented::converted(self.input, choice.tensor).shape;
+        Int8Layout::new(&choice.name, &shape).expect("only a module's matrix is selected")
     }
 
     fn specs(&self, choice: &Choice<'_>) -> Result<Vec<TensorSpec>> {
         Ok(match choice.action {
-            Action::Quantize => self.layout(choice)?.specs(),
+            Action::Quantize => match self.quantization {
+                Quantization::FourBit(config) => self.layout_4bit(choice, config)?.specs(),
+                Quantization::Int8(_) => self.layout_int8(choice).specs(),
+            },
             Action::Keep(_) => vec![stream::copy_spec(self.input, choice.tensor, &choice.name)?],
             Action::Omit(_) => Vec::new(),
         })
     }
 
-    /// Streams the codes to `writer`. The scales follow, since nesting needs them all.
-    fn encode(
+    /// Streams the codes to `writer` in whole rows, each of which has its own scale.
+    fn encode_int8(
         &self,
         choice: &Choice<'_>,
+        config: ConfigInt8,
         writer: &mut Writer,
         advance: &mut dyn FnMut(usize),
     ) -> Result<Encoded> {
-        let Self { input, device, config } = *self;
+        let (input, device, source) = (self.input, self.device, &choice.tensor.name);
+        let failed = |error| input.error(ErrorKind::Device, source, error);
+        let (values, order) =
+            (input.values(source, device)?, Oriented::converted(input, choice.tensor));
+        let (height, width) = (order.shape[0], order.shape[1]);
+        // Rows of no length are never visited, and keep the scale 0.
+        let (mut scales, mut done) = (zeros::<f32>(height).map_err(failed)?, 0);
+        let (mut distortion, mut decoded) = (Distortion::default(), Vec::new());
+        order.for_each_chunk_of(width, &values, advance, |chunk| {
+            let rows = chunk.len() / width;
+            let piece =
+                TensorInt8::quantize(device, chunk, &[rows, width], config).map_err(failed)?;
+            let parts = piece.to_parts().map_err(failed)?;
+            decoded.resize(chunk.len(), 0f32);
+            Weight::from(piece).dequantize_range(0, &mut decoded).map_err(failed)?;
+            if first_non_finite(&decoded).is_some() {
+                let cause = "its values are too large to be decoded from int8";
+                return Err(input.error(ErrorKind::NonFinite, source, cause));
+            }
+            distortion.add_blocks(width, chunk, &decoded, &parts.scales);
+            scales[done..][..rows].copy_from_slice(&parts.scales);
+            done += rows;
+            writer.append(&choice.name, bytemuck::cast_slice(&parts.codes))
+        })?;
+        self.layout_int8(choice).write_scales(&scales, writer)?;
+        Ok(Encoded { relative_error: distortion.relative(), sign_flips: 0, json_bytes: 0 })
+    }
+
+    /// Streams the codes to `writer`. The scales follow, since nesting needs them all.
+    fn encode_4bit(
+        &self,
+        choice: &Choice<'_>,
+        config: Config4bit,
+        writer: &mut Writer,
+        advance: &mut dyn FnMut(usize),
+    ) -> Result<Encoded> {
+        let Self { input, device, .. } = *self;
         let source = &choice.tensor.name;
-        let _span = tracing::debug_span!("quantize_tensor", name = source).entered();
         let failed = |error| input.error(ErrorKind::Device, source, error);
         let block = config.block_size.get();
         let blocks = config.block_size.count(choice.tensor.shape.iter().product());
@@ -126,9 +187,7 @@ impl Job<'_> {
             let StoredScales::Plain(scales) = &parts.scales else {
                 unreachable!("double quantization is off");
             };
-            for ((x, y), &scale) in chunk.chunks(block).zip(decoded.chunks(block)).zip(scales) {
-                distortion.add_block(x, y, scale);
-            }
+            distortion.add_blocks(block, chunk, &decoded, scales);
             exact.extend_from_slice(scales);
             writer.append(&choice.name, &parts.packed)
         })?;
@@ -148,7 +207,7 @@ impl Job<'_> {
         } else {
             StoredScales::Plain(exact)
         };
-        let json_bytes = self.layout(choice)?.write_scales(&scales, writer)?;
+        let json_bytes = self.layout_4bit(choice, config)?.write_scales(&scales, writer)?;
         Ok(Encoded { relative_error: distortion.relative(), sign_flips, json_bytes })
     }
 }

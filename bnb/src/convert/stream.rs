@@ -35,12 +35,24 @@ impl Oriented {
         &self,
         values: &Values<'_>,
         advance: &mut dyn FnMut(usize),
+        visit: impl FnMut(&[T]) -> Result<()>,
+    ) -> Result<()> {
+        self.for_each_chunk_of(1, values, advance, visit)
+    }
+
+    /// The same in chunks that are whole multiples of `unit`, such as the length of a row.
+    pub fn for_each_chunk_of<T: Float>(
+        &self,
+        unit: usize,
+        values: &Values<'_>,
+        advance: &mut dyn FnMut(usize),
         mut visit: impl FnMut(&[T]) -> Result<()>,
     ) -> Result<()> {
+        let step = CHUNK.next_multiple_of(unit.max(1));
         let len: usize = self.shape.iter().product();
-        let mut buffer = bytemuck::zeroed_vec(len.min(CHUNK));
-        for start in (0..len).step_by(CHUNK) {
-            let chunk = &mut buffer[..CHUNK.min(len - start)];
+        let mut buffer = bytemuck::zeroed_vec(len.min(step));
+        for start in (0..len).step_by(step) {
+            let chunk = &mut buffer[..step.min(len - start)];
             if self.transposed {
                 self.read_transposed(values, start, chunk)?;
             } else {

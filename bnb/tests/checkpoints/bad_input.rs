@@ -165,12 +165,9 @@ fn scales_in_an_unknown_order_or_type() {
 
 #[test]
 fn other_kinds_of_model() {
-    for (settings, phrase) in
-        [(json!({"quant_method": "gptq"}), "gptq"), (json!({"load_in_8bit": true}), "LLM.int8")]
-    {
-        let dir = edited("llama", |config, _| config["quantization_config"] = settings);
-        assert_refused(Checkpoint::open(&dir), Unsupported, &["config.json", phrase]);
-    }
+    let gptq = json!({"quant_method": "gptq"});
+    let dir = edited("llama", |config, _| config["quantization_config"] = gptq);
+    assert_refused(Checkpoint::open(&dir), Unsupported, &["config.json", "gptq"]);
     let dir = model("llama", []);
     fs::rename(dir.path().join(WEIGHTS), dir.path().join("pytorch_model.bin")).unwrap();
     assert_refused(Checkpoint::open(&dir), Unsupported, &["save_pretrained"]);
