@@ -32,7 +32,8 @@ impl Case {
         self.name += ", misaligned";
     }
 
-    /// The operation under test, as [`Op::name`](bnb_core::ops::Op::name) spells it.
+    /// The operation under test, as [`Op::name`](bnb_core::ops::Op::name) spells it, or
+    /// `layer_forward` or `layer_backward` for a pass of a [`Layer`](bnb_core::Layer).
     pub fn operation(&self) -> &'static str {
         self.operation
     }

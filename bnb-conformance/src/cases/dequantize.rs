@@ -5,6 +5,7 @@ use super::{List, cycle};
 use crate::kit::{Checked, Dequantize, FLOATS, Failure, Format, Tensor, Trial, Weight, require};
 
 const FOUR_BIT: &str = "dequantize_4bit";
+const INT8: &str = "dequantize_int8";
 const CAST: &str = "cast";
 const PLAIN: Format = Format::four_bit(QuantType::Nf4, false);
 const NESTED: Format = Format::four_bit(QuantType::Nf4, true);
@@ -17,6 +18,7 @@ pub fn add(list: &mut List) {
         }
         add_ranges(list, FOUR_BIT, PLAIN, dtype);
         add_ranges(list, FOUR_BIT, Format::four_bit(QuantType::Fp4, true), dtype);
+        add_int8(list, dtype);
         for source in FLOATS {
             add_ranges(list, CAST, Format::Float(source), dtype);
             add_cast_rounding(list, source, dtype);
@@ -76,9 +78,32 @@ fn add_rounding(list: &mut List, quant_type: QuantType, dtype: DType) {
         let source = Weight {
             format: Format::four_bit(quant_type, false),
             len: 64 * ROUNDING_EDGES.len(),
+            columns: 0,
             values: Tensor::codes(block.repeat(ROUNDING_EDGES.len())),
             scales: vec![Tensor::floats(DType::F32, &ROUNDING_EDGES)],
         };
+        decode(trial, &source, dtype).map(drop)
+    });
+}
+
+fn add_int8(list: &mut List, dtype: DType) {
+    add_ranges(list, INT8, Format::Int8, dtype);
+    list.add(INT8, format!("parts that cross rows, to {dtype}"), move |trial| {
+        for [rows, columns] in [[0, 7], [7, 0], [70, 1], [9, 15], [5, 64], [4, 131]] {
+            let values = trial.rng.weights(rows * columns, 15);
+            let source = &Weight::encode_matrix(Format::Int8, [rows, columns], &values)?;
+            let all = source.len;
+            for (start, len) in [(0, all), (all / 3, all / 2), (columns.min(all), columns.min(all))]
+            {
+                trial.verify(&Dequantize { source, start, len, dtype })?;
+            }
+        }
+        Ok(())
+    });
+    list.add(INT8, format!("every code at awkward scales, to {dtype}"), move |trial| {
+        let codes =
+            Tensor::integers(DType::I8, (-128..128).cycle().take(256 * ROUNDING_EDGES.len()));
+        let source = Weight::int8(256, codes, Tensor::floats(DType::F32, &ROUNDING_EDGES));
         decode(trial, &source, dtype).map(drop)
     });
 }

@@ -7,9 +7,12 @@ use crate::Case;
 use crate::kit::{Checked, FLOATS, Format, Matmul, MatmulSpec, Tensor, Trial, Weight};
 
 /// Row counts on both sides of the hand-overs between kernels and of their tile heights.
-const ROWS: [usize; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 65, 130];
+pub const ROWS: [usize; 15] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 33, 65, 130];
 /// A row count each for the kernels for one, a few and many rows.
-const ROW_KINDS: [usize; 3] = [1, 3, 17];
+pub const ROW_KINDS: [usize; 3] = [1, 3, 17];
+/// Rows, output features and input features.
+pub const EMPTY_SHAPES: [(usize, usize, usize); 6] =
+    [(0, 4, 64), (2, 0, 64), (2, 4, 0), (17, 4, 0), (17, 0, 4), (0, 0, 0)];
 
 const FOUR_BIT: &[Format] = &[
     Format::four_bit(QuantType::Nf4, false),
@@ -21,7 +24,7 @@ const FLOAT: &[Format] =
     &[Format::Float(DType::BF16), Format::Float(DType::F16), Format::Float(DType::F32)];
 
 pub fn add(list: &mut List) {
-    for formats in [FOUR_BIT, FLOAT] {
+    for formats in [FOUR_BIT, FLOAT, &[Format::Int8]] {
         for transposed in [false, true] {
             for precision in [Precision::Strict, Precision::Fast] {
                 let family = Family { formats, transposed, precision };
@@ -81,9 +84,12 @@ impl Family {
         for rows in [1, 3] {
             add_gaussian(list, self.spec(rows, rows, 8, 4304));
         }
-        for (rows, n, k) in [(0, 4, 64), (2, 0, 64), (2, 4, 0), (17, 4, 0), (17, 0, 4), (0, 0, 0)] {
+        for (rows, n, k) in EMPTY_SHAPES {
             add_gaussian(list, self.spec(0, rows, n, k));
-            add_gaussian(list, self.spec(2, rows, n, k));
+            // Without a bias, the second would repeat the first if the format stays the same.
+            if !self.transposed || self.formats.len() > 1 {
+                add_gaussian(list, self.spec(2, rows, n, k));
+            }
         }
     }
 
@@ -170,7 +176,7 @@ fn outliers(problem: &mut Matmul) -> Checked {
 /// Overflows an integer sum that is held too long.
 fn saturate(problem: &mut Matmul) -> Checked {
     let depth = problem.spec.widths().0;
-    problem.weight = Weight::encode(problem.spec.weight, &vec![-0.5; problem.weight.len])?;
+    problem.weight = problem.spec.encode(&vec![-0.5; problem.weight.len])?;
     map_input(problem, |i, _| cycle(&[-3.0, 3.0], i / depth))
 }
 
@@ -180,7 +186,7 @@ fn zero_activations(problem: &mut Matmul) -> Checked {
     map_input(problem, |i, x| if i < 64 || i / depth == 1 { 0.0 } else { x })
 }
 
-/// The scales of a 4-bit weight, or the values of a float one.
+/// The scales of a quantized weight, or the values of a float one.
 fn factors(weight: &mut Weight) -> &mut Tensor {
     weight.scales.first_mut().unwrap_or(&mut weight.values)
 }

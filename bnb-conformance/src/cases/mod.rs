@@ -2,8 +2,12 @@
 
 mod blockwise;
 mod dequantize;
+mod layer;
 mod matmul;
+mod matmul_int8;
+mod optimizer;
 mod quantize_4bit;
+mod quantize_int8;
 mod values;
 
 use crate::Case;
@@ -16,6 +20,10 @@ pub fn cases() -> Vec<Case> {
     dequantize::add(&mut list);
     blockwise::add(&mut list);
     matmul::add(&mut list);
+    quantize_int8::add(&mut list);
+    matmul_int8::add(&mut list);
+    optimizer::add(&mut list);
+    layer::add(&mut list);
     list.0
 }
 

@@ -25,7 +25,7 @@ fn quantize(
 ) -> Checked<Weight> {
     let (len, format) = (input.count(), Format::FourBit { quant_type, block_size, nested: false });
     let mut scales = trial.verify(&Quantize4bit { input, quant_type, block_size })?;
-    Ok(Weight { format, len, values: scales.remove(0), scales })
+    Ok(Weight { format, len, columns: 0, values: scales.remove(0), scales })
 }
 
 fn add_shapes(list: &mut List, quant_type: QuantType, dtype: DType) {

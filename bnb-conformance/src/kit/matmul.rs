@@ -27,6 +27,8 @@ impl MatmulSpec {
         match (self.weight, self.transposed) {
             (Format::FourBit { .. }, false) => "matmul_4bit",
             (Format::FourBit { .. }, true) => "matmul_4bit_transposed",
+            (Format::Int8, false) => "matmul_int8_decoded",
+            (Format::Int8, true) => "matmul_int8_transposed",
             (Format::Float(_), false) => "matmul_float",
             (Format::Float(_), true) => "matmul_float_transposed",
         }
@@ -42,6 +44,15 @@ impl MatmulSpec {
         self.bias.filter(|_| !self.transposed)
     }
 
+    /// The weight that holds `values`.
+    pub fn encode(&self, values: &[f32]) -> Checked<Weight> {
+        Weight::encode_matrix(
+            self.weight,
+            [self.shape.out_features, self.shape.in_features],
+            values,
+        )
+    }
+
     /// The problem with Gaussian data.
     pub fn gaussian(self, rng: &mut Rng) -> Checked<Matmul> {
         let (depth, columns) = self.widths();
@@ -49,7 +60,7 @@ impl MatmulSpec {
         Ok(Matmul {
             spec: self,
             input: Tensor::floats(self.input, &rng.gaussian(self.shape.rows * depth, 1.0)),
-            weight: Weight::encode(self.weight, &weights)?,
+            weight: self.encode(&weights)?,
             bias: self.bias().map(|dtype| Tensor::floats(dtype, &rng.gaussian(columns, 0.1))),
             gaussian: true,
         })

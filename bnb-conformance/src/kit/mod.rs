@@ -3,7 +3,9 @@
 
 mod exact;
 mod guarded;
+mod int8;
 mod matmul;
+mod optimizer;
 mod rng;
 mod stored;
 mod tensor;
@@ -11,7 +13,9 @@ mod tolerance;
 mod trial;
 
 pub use exact::{Dequantize, DequantizeBlockwise, Quantize4bit, QuantizeBlockwise};
+pub use int8::{DequantizeProduct, MatmulInt8, QuantizeInt8, ScaledProduct};
 pub use matmul::{Matmul, MatmulSpec};
+pub use optimizer::OptimizerStep;
 pub use rng::Rng;
 pub use stored::{Format, Weight};
 pub use tensor::Tensor;

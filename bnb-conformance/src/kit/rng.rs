@@ -36,6 +36,15 @@ impl Rng {
         (0..len).map(|_| one()).collect()
     }
 
+    /// Values like a layer's input: Gaussian, with an outlier in every 53.
+    pub fn activations(&mut self, len: usize) -> Vec<f32> {
+        let mut values = self.gaussian(len, 1.0);
+        for value in values.iter_mut().skip(2).step_by(53) {
+            *value = self.uniform(7.0, 40.0).copysign(*value);
+        }
+        values
+    }
+
     /// Values like a layer's weights, of a different size in each `block`.
     pub fn weights(&mut self, len: usize, block: usize) -> Vec<f32> {
         let mut values = self.gaussian(len, 1.0);

@@ -3,15 +3,18 @@
 use std::fmt;
 
 use bnb_core::format::{NESTED_BLOCK, nested_offset, signed_map};
-use bnb_core::ops::{Packed4bit, Scales, Stored};
+use bnb_core::ops::{Int8Rows, Packed4bit, Scales, Stored};
 use bnb_core::{BlockSize, DType, QuantType, Result};
 
-use super::{Arguments, Checked, Dequantize, Problem, Quantize4bit, QuantizeBlockwise, Tensor};
+use super::{
+    Arguments, Checked, Dequantize, Problem, Quantize4bit, QuantizeBlockwise, QuantizeInt8, Tensor,
+};
 
 /// How a weight is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     FourBit { quant_type: QuantType, block_size: BlockSize, nested: bool },
+    Int8,
     Float(DType),
 }
 
@@ -21,11 +24,11 @@ impl Format {
         Self::FourBit { quant_type, block_size: BlockSize::DEFAULT, nested }
     }
 
-    /// How many values share a scale.
+    /// How many values share a scale, where the shape has no say.
     pub fn block(self) -> usize {
         match self {
             Self::FourBit { block_size, .. } => block_size.get(),
-            Self::Float(_) => 1,
+            Self::Int8 | Self::Float(_) => 1,
         }
     }
 }
@@ -36,6 +39,7 @@ impl fmt::Display for Format {
             Self::FourBit { quant_type, block_size, nested } => {
                 write!(f, "{quant_type}/{block_size}{}", if nested { " nested" } else { "" })
             }
+            Self::Int8 => DType::I8.fmt(f),
             Self::Float(dtype) => dtype.fmt(f),
         }
     }
@@ -46,6 +50,8 @@ impl fmt::Display for Format {
 pub struct Weight {
     pub format: Format,
     pub len: usize,
+    /// The length of a row. Only int8 has rows; it is 0 in the other formats.
+    pub columns: usize,
     /// The packed codes, or the floats.
     pub values: Tensor,
     /// Nothing for floats, one tensor for plain scales, or the four of [`Scales::Nested`].
@@ -53,24 +59,51 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// `values` as the reference stores them.
+    /// `values` as the reference stores them, in one row.
     pub fn encode(format: Format, values: &[f32]) -> Checked<Self> {
+        Self::encode_matrix(format, [1, values.len()], values)
+    }
+
+    /// A matrix as the reference stores it.
+    pub fn encode_matrix(format: Format, shape: [usize; 2], values: &[f32]) -> Checked<Self> {
+        let input = Tensor::floats(DType::F32, values);
         let (quant_type, block_size, nested) = match format {
+            Format::Int8 => {
+                let mut parts =
+                    QuantizeInt8 { shape, input, by_rows: true, threshold: None }.reference()?;
+                return Ok(Self::int8(shape[1], parts.remove(0), parts.remove(0)));
+            }
             Format::Float(dtype) => return Ok(Self::float(Tensor::floats(dtype, values))),
             Format::FourBit { quant_type, block_size, nested } => (quant_type, block_size, nested),
         };
-        let input = Tensor::floats(DType::F32, values);
         let mut scales = Quantize4bit { input, quant_type, block_size }.reference()?;
         let packed = scales.remove(0);
         if nested {
             scales = nest(&scales[0].to_f32())?;
         }
-        Ok(Self { format, len: values.len(), values: packed, scales })
+        Ok(Self { format, len: values.len(), columns: 0, values: packed, scales })
+    }
+
+    /// Rows of `columns` codes, with a scale for each.
+    pub fn int8(columns: usize, codes: Tensor, scales: Tensor) -> Self {
+        Self {
+            format: Format::Int8,
+            len: codes.count(),
+            columns,
+            values: codes,
+            scales: vec![scales],
+        }
     }
 
     /// Floats, as they are.
     pub fn float(values: Tensor) -> Self {
-        Self { format: Format::Float(values.dtype), len: values.count(), values, scales: vec![] }
+        Self {
+            format: Format::Float(values.dtype),
+            len: values.count(),
+            columns: 0,
+            values,
+            scales: vec![],
+        }
     }
 
     /// The values as the reference decodes them.
@@ -81,8 +114,12 @@ impl Weight {
     /// The scale that goes with each value. A float is its own.
     pub fn decode_scales(&self) -> Checked<Vec<f32>> {
         let mut ones = self.clone();
-        if let Format::FourBit { quant_type, .. } = self.format {
-            ones.values.bytes.fill(quant_type.encode(1.0) * 0x11);
+        match self.format {
+            Format::FourBit { quant_type, .. } => {
+                ones.values.bytes.fill(quant_type.encode(1.0) * 0x11)
+            }
+            Format::Int8 => ones.values.bytes.fill(127),
+            Format::Float(_) => {}
         }
         ones.decode()
     }
@@ -91,7 +128,15 @@ impl Weight {
         std::iter::once(&self.values).chain(&self.scales).collect()
     }
 
-    pub(super) fn bind<'a>(&self, args: &mut Arguments<'a>) -> Result<Stored<'a>> {
+    pub(super) fn bind_int8<'a>(&self, args: &mut Arguments<'a>) -> Result<Int8Rows<'a>> {
+        let (codes, scales) = (args.input()?, args.input()?);
+        Int8Rows::new([scales.len(), self.columns], codes, scales)
+    }
+
+    pub(crate) fn bind<'a>(&self, args: &mut Arguments<'a>) -> Result<Stored<'a>> {
+        if self.format == Format::Int8 {
+            return self.bind_int8(args).map(Stored::Int8);
+        }
         let values = args.input()?;
         let Format::FourBit { quant_type, block_size, nested } = self.format else {
             return Ok(Stored::Float(values));

@@ -16,6 +16,11 @@ impl Tensor {
         Self::from_bits(dtype, values.iter().map(|&value| narrow(dtype, value)))
     }
 
+    /// `values`, cut to the size of an integer type.
+    pub fn integers(dtype: DType, values: impl IntoIterator<Item = i32>) -> Self {
+        Self::from_bits(dtype, values.into_iter().map(|value| value as u64))
+    }
+
     /// Bytes.
     pub fn codes(bytes: Vec<u8>) -> Self {
         Self { dtype: DType::U8, bytes }

@@ -126,6 +126,20 @@ impl Trial {
         Ok(outputs)
     }
 
+    /// Lets `work` run several operations between the usual guards. The digest leaves them out.
+    pub(crate) fn compose(
+        &self,
+        inputs: &[&Tensor],
+        outputs: &[Tensor],
+        work: impl FnOnce(&mut Queue, &mut Arguments<'_>) -> Checked,
+    ) -> Checked<Vec<Tensor>> {
+        let mut queue = Queue::new(self.queue.backend().clone());
+        guard(&self.queue, inputs, outputs, self.misaligned, |arguments| {
+            work(&mut queue, arguments)?;
+            Ok(queue.synchronize()?)
+        })
+    }
+
     /// A hash of all outputs so far.
     pub fn digest(&self) -> u64 {
         hash(&self.seen)
@@ -139,24 +153,34 @@ impl Trial {
 
 /// Runs `problem` and fails if it wrote anywhere but in its outputs and workspace.
 fn execute(queue: &Queue, problem: &impl Problem, misaligned: bool) -> Checked<Vec<Tensor>> {
+    guard(queue, &problem.inputs(), &problem.outputs(), misaligned, |arguments| {
+        let operation = problem.bind(arguments)?;
+        // Not `Queue::run`, whose workspace has neither poison nor guards.
+        let backend = queue.backend();
+        let poison = Tensor::codes(vec![NAN_BYTE; backend.workspace_bytes(&operation)]);
+        let mut workspace = Guarded::upload(queue, &poison, false, OUTPUT_GUARD)?;
+        backend.launch(operation, Stream::DEFAULT, workspace.view_mut()?)?;
+        queue.synchronize()?;
+        workspace.download(queue, "the workspace").map(drop)
+    })
+}
+
+/// Gives `work` guarded copies of the tensors, and returns the outputs.
+fn guard(
+    queue: &Queue,
+    originals: &[&Tensor],
+    outputs: &[Tensor],
+    misaligned: bool,
+    work: impl FnOnce(&mut Arguments<'_>) -> Checked,
+) -> Checked<Vec<Tensor>> {
     let upload = |tensor: &Tensor, guard| Guarded::upload(queue, tensor, misaligned, guard);
-    let originals = problem.inputs();
     let inputs = originals.iter().map(|t| upload(t, NAN_BYTE)).collect::<Result<Vec<_>>>()?;
     let mut outputs =
-        problem.outputs().iter().map(|t| upload(t, OUTPUT_GUARD)).collect::<Result<Vec<_>>>()?;
-    let operation = problem.bind(&mut Arguments {
+        outputs.iter().map(|t| upload(t, OUTPUT_GUARD)).collect::<Result<Vec<_>>>()?;
+    work(&mut Arguments {
         inputs: inputs.iter().map(Guarded::view).collect::<Result<Vec<_>>>()?.into_iter(),
         outputs: outputs.iter_mut().map(Guarded::view_mut).collect::<Result<Vec<_>>>()?.into_iter(),
     })?;
-
-    // Not `Queue::run`, whose workspace has neither poison nor guards.
-    let backend = queue.backend();
-    let poison = Tensor::codes(vec![NAN_BYTE; backend.workspace_bytes(&operation)]);
-    let mut workspace = Guarded::upload(queue, &poison, false, OUTPUT_GUARD)?;
-    backend.launch(operation, Stream::DEFAULT, workspace.view_mut()?)?;
-    queue.synchronize()?;
-
-    workspace.download(queue, "the workspace")?;
     for (input, original) in inputs.iter().zip(originals) {
         let unchanged = input.download(queue, "an input")?.bytes == original.bytes;
         require(unchanged, || "it wrote to an input".into())?;
