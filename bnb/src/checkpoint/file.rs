@@ -3,6 +3,7 @@
 //! The `safetensors` crate's own checks do not say which tensor is at fault, so only its types
 //! are used here.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::ops::Range;
@@ -11,7 +12,8 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo as HeaderEntry;
-use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::Value;
 
 use super::text::parse_json;
 use super::{Error, ErrorKind, Result};
@@ -22,6 +24,11 @@ pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The header's length comes first, as a little-endian `u64`.
 pub(super) const LENGTH_BYTES: usize = 8;
 
+pub(super) const METADATA_KEY: &str = "__metadata__";
+
+/// The free text in a header.
+pub(crate) type Metadata = BTreeMap<String, String>;
+
 /// A safetensors file whose tensors all lie where its header says.
 #[derive(Debug)]
 pub(crate) struct TensorFile {
@@ -29,6 +36,7 @@ pub(crate) struct TensorFile {
     map: Mmap,
     data: Range<usize>,
     entries: Vec<(String, HeaderEntry)>,
+    metadata: Metadata,
 }
 
 /// One tensor exactly as a file holds it.
@@ -66,14 +74,18 @@ impl TensorFile {
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
         let header = header_bytes(&map, path)?;
         let data = LENGTH_BYTES + header.len()..map.len();
-        let Header(mut entries) = parse_json(header, path, "safetensors header")?;
+        let Header { mut entries, metadata } = parse_json(header, path, "safetensors header")?;
         entries.sort_by_key(|(_, entry)| entry.data_offsets);
         check_layout(&entries, data.len(), path)?;
-        Ok(Self { path: path.to_owned(), map, data, entries })
+        Ok(Self { path: path.to_owned(), map, data, entries, metadata })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     pub fn size(&self) -> u64 {
@@ -153,11 +165,15 @@ fn check_layout(entries: &[(String, HeaderEntry)], data_bytes: usize, path: &Pat
 }
 
 /// The header's entries as a list, since a map would hide a name that occurs twice.
-struct Header(Vec<(String, HeaderEntry)>);
+#[derive(Default)]
+struct Header {
+    entries: Vec<(String, HeaderEntry)>,
+    metadata: Metadata,
+}
 
 impl<'de> Deserialize<'de> for Header {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Header(Vec::new()))
+        deserializer.deserialize_map(Header::default())
     }
 }
 
@@ -170,13 +186,17 @@ impl<'de> Visitor<'de> for Header {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            if name == "__metadata__" {
-                map.next_value::<IgnoredAny>()?;
+            if name == METADATA_KEY {
+                // Only strings are allowed here, but weights are usable whatever else there is.
+                if let Value::Object(fields) = map.next_value()? {
+                    let text = |(key, value): (_, Value)| Some((key, value.as_str()?.to_owned()));
+                    self.metadata.extend(fields.into_iter().filter_map(text));
+                }
                 continue;
             }
             let named = |e| de::Error::custom(format!("tensor `{}`: {e}", name.escape_debug()));
             let entry = map.next_value().map_err(named)?;
-            self.0.push((name, entry));
+            self.entries.push((name, entry));
         }
         Ok(self)
     }

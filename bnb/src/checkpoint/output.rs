@@ -1,4 +1,4 @@
-//! A folder that appears complete or not at all.
+//! A folder or a file that appears complete or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -98,6 +98,25 @@ impl OutputFolder {
         }
         Ok(())
     }
+}
+
+/// Replaces the file `target` with what `write` writes, or leaves it as it was, even in a crash.
+///
+/// Makes the folders above it if they are missing.
+pub(crate) fn replace_file(
+    target: &Path,
+    write: impl FnOnce(&mut File) -> Result<()>,
+) -> Result<()> {
+    let (staging, _lock) = create_staging(parent(target)).map_err(Error::io(target))?;
+    let partial = staging.path().join(FILES).join("file");
+    let mut file = File::create_new(&partial).map_err(Error::io(target))?;
+    write(&mut file)?;
+    file.sync_all().map_err(Error::io(target))?;
+    drop(file);
+    fs::rename(partial, target).map_err(Error::io(target))?;
+    // Makes the rename last. Not every system can sync a folder, and either file is whole.
+    let _ = File::open(parent(target)).and_then(|dir| dir.sync_all());
+    Ok(())
 }
 
 /// The names in a folder, sorted, less any that are not Unicode.

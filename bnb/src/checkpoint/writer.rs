@@ -2,14 +2,16 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo as HeaderEntry;
 use serde_json::{Map, json};
 
-use super::file::{LENGTH_BYTES, byte_count};
+use super::file::{LENGTH_BYTES, METADATA_KEY, Metadata, byte_count};
+use super::output::replace_file;
 use super::{Error, ErrorKind, MAX_HEADER_BYTES, Result};
 
 /// A tensor that a file is going to hold.
@@ -54,17 +56,46 @@ pub(crate) struct TensorWriter<W> {
     path: PathBuf,
     slots: Vec<Slot>,
     positions: HashMap<String, usize>,
+    metadata: Metadata,
     header_bytes: usize,
     total_bytes: usize,
 }
 
+/// Replaces the file at `path` atomically with the tensors `specs`, whose bytes `fill` appends.
+pub(crate) fn write_tensor_file(
+    path: &Path,
+    metadata: Metadata,
+    specs: Vec<TensorSpec>,
+    fill: impl FnOnce(&mut TensorWriter<&mut File>) -> Result<()>,
+) -> Result<()> {
+    replace_file(path, |file| {
+        let mut writer = TensorWriter::with_metadata(file, path.to_owned(), specs, metadata)?;
+        fill(&mut writer)?;
+        writer.finish().map(drop)
+    })
+}
+
 impl<W: Write + Seek> TensorWriter<W> {
-    pub fn new(sink: W, path: PathBuf, mut specs: Vec<TensorSpec>) -> Result<Self> {
+    pub fn new(sink: W, path: PathBuf, specs: Vec<TensorSpec>) -> Result<Self> {
+        Self::with_metadata(sink, path, specs, Metadata::new())
+    }
+
+    fn with_metadata(
+        sink: W,
+        path: PathBuf,
+        mut specs: Vec<TensorSpec>,
+        mut metadata: Metadata,
+    ) -> Result<Self> {
+        // transformers refuses a file without it.
+        metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
         // Wider types first, which aligns every tensor: the format allows no padding.
         specs.sort_by_key(|spec| (spec.shape.is_none(), Reverse(spec.dtype.bitsize())));
         let (mut slots, mut positions, mut start) = (Vec::new(), HashMap::new(), 0usize);
         for spec in specs {
             let fault = |cause| Error::malformed(&path, cause).in_tensor(&spec.name);
+            if spec.name == METADATA_KEY {
+                return Err(fault("has a name that the format reserves"));
+            }
             if positions.insert(spec.name.clone(), slots.len()).is_some() {
                 return Err(fault("would be stored twice"));
             }
@@ -73,12 +104,12 @@ impl<W: Write + Seek> TensorWriter<W> {
             start = end;
         }
         let widest_note = |_: &Slot| (usize::MAX, (usize::MAX, usize::MAX));
-        let header_bytes = header(&slots, widest_note).len().next_multiple_of(8);
+        let header_bytes = header(&slots, &metadata, widest_note).len().next_multiple_of(8);
         if header_bytes as u64 > MAX_HEADER_BYTES {
             let cause = format!("the header would pass the limit of {MAX_HEADER_BYTES} bytes");
             return Err(Error::new(ErrorKind::TooLarge, &path, cause));
         }
-        Ok(Self { sink, path, slots, positions, header_bytes, total_bytes: start })
+        Ok(Self { sink, path, slots, positions, metadata, header_bytes, total_bytes: start })
     }
 
     /// Adds `bytes` to what the tensor `name` has so far.
@@ -114,7 +145,7 @@ impl<W: Write + Seek> TensorWriter<W> {
         self.write_at(LENGTH_BYTES + self.header_bytes + self.total_bytes, &notes)?;
         let placed = |slot: &Slot| (slot.note.len(), (slot.start, slot.start + slot.note.len()));
         let mut front = (self.header_bytes as u64).to_le_bytes().to_vec();
-        front.extend_from_slice(header(&self.slots, placed).as_bytes());
+        front.extend_from_slice(header(&self.slots, &self.metadata, placed).as_bytes());
         front.resize(LENGTH_BYTES + self.header_bytes, b' ');
         self.write_at(0, &front)?;
         Ok((self.sink, (self.total_bytes + notes.len()) as u64))
@@ -127,9 +158,13 @@ impl<W: Write + Seek> TensorWriter<W> {
 }
 
 /// `place_note` gives a note's length and offsets.
-fn header(slots: &[Slot], place_note: impl Fn(&Slot) -> (usize, (usize, usize))) -> String {
+fn header(
+    slots: &[Slot],
+    metadata: &Metadata,
+    place_note: impl Fn(&Slot) -> (usize, (usize, usize)),
+) -> String {
     let mut entries = Map::new();
-    entries.insert("__metadata__".to_owned(), json!({"format": "pt"}));
+    entries.insert(METADATA_KEY.to_owned(), json!(metadata));
     for slot in slots {
         let (shape, data_offsets) = match &slot.spec.shape {
             Some(shape) => (shape.clone(), (slot.start, slot.start + slot.spec.bytes())),
