@@ -1,11 +1,12 @@
 //! Problems big enough to be split between threads and to cross cache blocks.
 
 use bnb_conformance::kit::{
-    Dequantize, DequantizeBlockwise, FLOATS, Format, MatmulSpec, Problem, Quantize4bit,
-    QuantizeBlockwise, Rng, Tensor, Weight,
+    Dequantize, DequantizeBlockwise, FLOATS, Format, MatmulSpec, OptimizerStep, Problem,
+    Quantize4bit, QuantizeBlockwise, Rng, Tensor, Weight,
 };
 use bnb_core::format::signed_map;
 use bnb_core::ops::MatmulShape;
+use bnb_core::optimizer::OptimizerConfig;
 use bnb_core::{BlockSize, DType, Precision, QuantType};
 
 use crate::{all_backends, verify};
@@ -54,18 +55,20 @@ fn casts_of_every_16_bit_pattern() {
     }
 }
 
-fn matmuls(formats: [Format; 2], transposed: bool) {
+/// Rows, output features and input features.
+pub const MATMUL_SHAPES: [(usize, usize, usize); 7] = [
+    (1, 1031, 576),
+    (2, 67, 11008),
+    (3, 517, 1001),
+    (16, 263, 1088),
+    (9, 2101, 128),
+    (70, 131, 330),
+    (530, 101, 128),
+];
+
+pub fn matmuls(formats: [Format; 2], transposed: bool) {
     let (sets, mut rng) = (all_backends(), Rng::new(3));
-    let shapes = [
-        (1, 1031, 576),
-        (2, 67, 11008),
-        (3, 517, 1001),
-        (16, 263, 1088),
-        (9, 2101, 128),
-        (70, 131, 330),
-        (530, 101, 128),
-    ];
-    for (index, (rows, out_features, in_features)) in shapes.into_iter().enumerate() {
+    for (index, (rows, out_features, in_features)) in MATMUL_SHAPES.into_iter().enumerate() {
         for precision in [Precision::Strict, Precision::Fast] {
             let spec = MatmulSpec {
                 shape: MatmulShape { rows, out_features, in_features },
@@ -103,4 +106,36 @@ fn float_matmul() {
 #[test]
 fn float_transposed_matmul() {
     matmuls(FLOAT, true);
+}
+
+#[test]
+fn optimizer_steps() {
+    let (sets, mut rng) = (all_backends(), Rng::new(6));
+    let configs = [
+        OptimizerConfig::adamw(),
+        OptimizerConfig::ademamix(),
+        OptimizerConfig::lion(),
+        OptimizerConfig::lamb(),
+        OptimizerConfig::lars(0.1).with_weight_decay(0.1),
+        OptimizerConfig::rmsprop(),
+    ];
+    for (index, config) in configs.into_iter().enumerate() {
+        for blockwise in [false, true] {
+            let (dtype, len) = (FLOATS[(index + usize::from(blockwise)) % 3], LEN / 2);
+            let parameter = Tensor::floats(dtype, &rng.weights(len, 1000));
+            let mut problem = OptimizerStep {
+                seed: Some(7),
+                ..OptimizerStep::first(config, blockwise, parameter)
+            };
+            problem.gradient = Tensor::floats(dtype, &rng.weights(len, 100));
+            // The second step, whose state is not all zeros.
+            problem.advance(problem.reference().unwrap());
+            problem.gradient = Tensor::floats(dtype, &rng.weights(len, 100));
+            assert_eq!(
+                verify(&sets, &problem, false),
+                Ok(()),
+                "{config:?}, blockwise: {blockwise}"
+            );
+        }
+    }
 }

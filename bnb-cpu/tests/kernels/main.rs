@@ -2,6 +2,7 @@
 
 mod conformance;
 mod large;
+mod large_int8;
 mod properties;
 
 use std::io::Write;

@@ -45,6 +45,14 @@ def blockwise(values: torch.Tensor, code_map: torch.Tensor, block: int) -> Tenso
     }
 
 
+def int8(values: torch.Tensor, threshold: float) -> Tensors:
+    codes, scales, outliers = F.int8_vectorwise_quant(values.clone(), threshold=threshold)
+    tensors = {"codes": codes, "scales": scales}
+    if outliers is not None:
+        tensors["outliers"] = outliers.int()
+    return tensors
+
+
 def main() -> None:
     torch.manual_seed(0)
     maps = {
@@ -71,6 +79,18 @@ def main() -> None:
         results = four_bit(values, "nf4", block)
         del results["decoded"]
         add(f"long.{block}", results)
+
+    activations = torch.randn(37, 150).half()
+    for row, column, value in ((0, 3, 6.0), (5, 3, -40.0), (9, 77, 5.996), (36, 149, -6.004)):
+        activations[row, column] = value
+    add("int8", {"input": activations})
+    add("int8.plain", int8(activations, 0.0))
+    add("int8.threshold", int8(activations, 6.0))
+    # `int8_double_quant` has no CPU kernel, so the columns are encoded as the transpose's rows.
+    columns = int8(activations.t().contiguous(), 0.0)
+    add("int8.columns", {"codes": columns["codes"].t(), "scales": columns["scales"]})
+    left, right = (torch.randint(-128, 128, (rows, 150), dtype=torch.int8) for rows in (5, 19))
+    add("int8.product", {"input": left, "weight": right, "sums": F.int8_linear_matmul(left, right)})
 
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
     save_file(copies, Path(__file__).with_name("fixtures.safetensors"))

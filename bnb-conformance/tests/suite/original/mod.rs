@@ -1,10 +1,11 @@
 //! The reference against what bitsandbytes made in `make_fixtures.py`.
 
 use bnb_conformance::kit::{
-    Dequantize, DequantizeBlockwise, Format, Problem, Quantize4bit, QuantizeBlockwise, Tensor,
-    Weight,
+    Dequantize, DequantizeBlockwise, Format, MatmulInt8, Problem, Quantize4bit, QuantizeBlockwise,
+    QuantizeInt8, Tensor, Weight,
 };
-use bnb_core::format::{signed_map, unsigned_map};
+use bnb_core::format::{Threshold, signed_map, unsigned_map};
+use bnb_core::ops::MatmulShape;
 use bnb_core::{BlockSize, DType, QuantType};
 use safetensors::{Dtype, SafeTensors};
 use sha2::{Digest, Sha256};
@@ -19,6 +20,8 @@ fn fixture(name: &str) -> Tensor {
         Dtype::F16 => DType::F16,
         Dtype::BF16 => DType::BF16,
         Dtype::U8 => DType::U8,
+        Dtype::I8 => DType::I8,
+        Dtype::I32 => DType::I32,
         other => panic!("{name} has the type {other:?}"),
     };
     Tensor { dtype, bytes: view.data().to_vec() }
@@ -47,7 +50,7 @@ fn encode_4bit(input: &str, case: &str, quant_type: QuantType, block_size: Block
     assert_bytes(&values, &format!("{case}.codes"));
     assert_bytes(&scales[0], &format!("{case}.scales"));
     let format = Format::FourBit { quant_type, block_size, nested: false };
-    Weight { format, len: problem.input.count(), values, scales }
+    Weight { format, len: problem.input.count(), columns: 0, values, scales }
 }
 
 #[test]
@@ -75,7 +78,7 @@ fn nested_scales_decode_alike_and_ours_are_at_least_as_close() {
     let format = Format::FourBit { quant_type: QuantType::Nf4, block_size, nested: true };
     let part = |name| fixture(&format!("long.nested.{name}"));
     let scales = vec![part("scales"), part("nested_scales"), fixture("map.signed"), part("offset")];
-    let theirs = Weight { format, len: values.len(), values: part("codes"), scales };
+    let theirs = Weight { format, len: values.len(), columns: 0, values: part("codes"), scales };
     assert_decodes_as(&theirs, "long.nested.decoded");
 
     let ours = Weight::encode(format, &values).unwrap();
@@ -117,4 +120,33 @@ fn the_dynamic_maps() {
         assert_bytes(&ours, name);
         assert_eq!(format!("{:x}", Sha256::digest(&ours.bytes)), hash);
     }
+}
+
+fn encode_int8(case: &str, by_rows: bool, threshold: Option<Threshold>) -> Vec<Tensor> {
+    let problem =
+        QuantizeInt8 { shape: [37, 150], input: fixture("int8.input"), by_rows, threshold };
+    let outputs = problem.reference().unwrap();
+    assert_bytes(&outputs[0], &format!("int8.{case}.codes"));
+    assert_bytes(&outputs[1], &format!("int8.{case}.scales"));
+    outputs
+}
+
+#[test]
+fn int8_rows_and_columns() {
+    encode_int8("plain", true, None);
+    encode_int8("columns", false, None);
+}
+
+#[test]
+fn int8_rows_with_outliers() {
+    let list = &encode_int8("threshold", true, Some(Threshold::DEFAULT))[2];
+    let columns = list.bits().map(|bits| bits as i32).take_while(|&column| column >= 0);
+    assert_bytes(&Tensor::integers(DType::I32, columns), "int8.threshold.outliers");
+}
+
+#[test]
+fn the_int8_product() {
+    let shape = MatmulShape { rows: 5, out_features: 19, in_features: 150 };
+    let (input, weight) = (fixture("int8.product.input"), fixture("int8.product.weight"));
+    assert_bytes(&MatmulInt8 { shape, input, weight }.reference().unwrap()[0], "int8.product.sums");
 }
