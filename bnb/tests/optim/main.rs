@@ -1,0 +1,9 @@
+//! The optimizers against their peers, on hard inputs, and across a save and a load.
+
+mod bad_state;
+mod eight_bit;
+mod peers;
+mod remote;
+mod resuming;
+mod settings;
+mod support;
