@@ -1,7 +1,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use bnb::{Device, DeviceOptions};
+use bnb::{ConfigInt8, Device, DeviceOptions, Quantization};
 use bnb_candle::{DecoderOptions, Sampler, Session};
 
 use crate::support::load;
@@ -29,8 +29,15 @@ unsafe impl GlobalAlloc for Counting {
 
 #[test]
 fn decoding_does_not_allocate() {
+    let mut options = DecoderOptions::default();
+    assert_no_allocation("llama-nf4", &options);
+    options.quantization = Some(Quantization::Int8(ConfigInt8::default()));
+    assert_no_allocation("llama", &options);
+}
+
+fn assert_no_allocation(model: &str, options: &DecoderOptions) {
     let device = Device::open(&DeviceOptions::new().with_choice("cpu").with_threads(1)).unwrap();
-    let decoder = load("llama-nf4", &device, &DecoderOptions::default());
+    let decoder = load(model, &device, options);
     let mut session = Session::new(&decoder, 160).unwrap();
     let mut sampler = Sampler::random(0.8, 0.9, 1).unwrap();
     let mut token = sampler.sample(session.feed(&[1]).unwrap()).unwrap();

@@ -1,4 +1,4 @@
-use bnb::{Config4bit, Precision, QuantType};
+use bnb::{Config4bit, ConfigInt8, Precision, QuantType};
 use bnb_candle::Linear;
 use candle_core::{DType, Device, Module, Result, Shape, Tensor, Var};
 
@@ -7,7 +7,7 @@ use crate::support::error;
 const INPUTS: usize = 100;
 const OUTPUTS: usize = 24;
 
-fn wave(shape: impl Into<Shape>) -> Result<Tensor> {
+pub fn wave(shape: impl Into<Shape>) -> Result<Tensor> {
     let shape = shape.into();
     let values = (0..shape.elem_count()).map(|i| ((i * i % 1009) as f32).sin());
     Tensor::from_iter(values, &Device::Cpu)?.reshape(shape)
@@ -73,5 +73,45 @@ fn wrong_inputs_are_errors() -> Result<()> {
     assert!(message(wave((INPUTS, 2))?).contains("takes 100 features"));
     assert!(message(wave(())?).contains("takes 100 features"));
     assert!(message(wave(INPUTS)?.to_dtype(DType::F64)?).contains("f32, f16 or bf16"));
+    Ok(())
+}
+
+#[test]
+fn int8_takes_any_rank_and_passes_the_decoded_weights_gradient() -> Result<()> {
+    let (device, source) = (bnb::Device::cpu(), wave((OUTPUTS, INPUTS))?);
+    let layer = Linear::quantize_int8(&device, &source, None, ConfigInt8::default())?;
+    let decoded = layer.inner().weight().dequantize::<f32>().unwrap();
+    let decoded = Tensor::from_vec(decoded, source.shape(), &Device::Cpu)?;
+    for dims in [&[INPUTS][..], &[2, 3, 5, INPUTS]] {
+        // A few values pass the threshold of 6.
+        let input = Var::from_tensor(&(wave(dims)? * 6.001)?)?;
+        let plain = input.unsqueeze(dims.len() - 1)?.broadcast_mul(&decoded)?.sum(dims.len())?;
+        let output = layer.forward(&input)?;
+        assert!(error(&output, &plain) < 0.02);
+        let gradient = |output: Tensor| -> Result<Tensor> {
+            let loss = output.mul(&wave(output.shape())?)?.sum_all()?;
+            Ok(loss.backward()?.get(&input).unwrap().clone())
+        };
+        assert!(error(&gradient(output)?, &gradient(plain)?) < 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn autocast_sets_the_outputs_type_and_not_the_gradients() -> Result<()> {
+    let (layer, plain) = layers()?;
+    let input = Var::from_tensor(&wave((3, INPUTS))?)?;
+    let gradient = |output: Tensor| -> Result<Tensor> {
+        Ok(output.sum_all()?.backward()?.get(&input).unwrap().clone())
+    };
+    for &(dtype, bound) in &BOUNDS[1..] {
+        let output = layer.clone().with_autocast(dtype)?.forward(&input)?;
+        assert_eq!(output.dtype(), dtype);
+        assert!(error(&output, &plain(&input)?) < bound);
+        let actual = gradient(output)?;
+        assert_eq!(actual.dtype(), DType::F32);
+        assert!(error(&actual, &gradient(plain(&input)?)?) < bound);
+    }
+    assert!(layer.with_autocast(DType::F32).is_err());
     Ok(())
 }

@@ -3,5 +3,7 @@
 mod allocation;
 mod config;
 mod decoder;
+mod embedding;
 mod linear;
+mod optim;
 mod support;

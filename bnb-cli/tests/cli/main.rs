@@ -6,4 +6,5 @@ mod eval;
 mod generate;
 #[cfg(feature = "download")]
 mod hub;
+mod int8;
 mod support;

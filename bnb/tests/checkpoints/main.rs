@@ -1,8 +1,10 @@
-//! Reading and converting checkpoints. `../fixtures/generate.py` made the fixtures.
+//! Checkpoints, and the layers that they hold. `../fixtures/generate.py` made the fixtures.
 
 mod bad_input;
 mod completeness;
 mod converting;
+mod int8;
+mod layers;
 mod output;
 mod reading;
 mod selecting;
