@@ -1,6 +1,6 @@
-"""Time one operation of the original bitsandbytes for the Rust benchmark.
+"""Time one operation of the original bitsandbytes, or of PyTorch, for the Rust benchmark.
 
-Arguments: CASE N K THREADS. Answers each line of standard input with one call's nanoseconds.
+Arguments: CASE N K THREADS [ROWS]. Answers each line of standard input with one call's nanoseconds.
 """
 
 import sys
@@ -10,6 +10,7 @@ from functools import partial
 
 import bitsandbytes.functional as F
 import torch
+from bitsandbytes import optim
 
 Call = Callable[[], object]
 
@@ -30,18 +31,63 @@ def dequantize_blockwise(weight: torch.Tensor) -> Call:
     return partial(F.dequantize_blockwise, *F.quantize_blockwise(weight, blocksize=256))
 
 
-CASES = {
-    case.__name__: case
-    for case in (quantize_nf4, dequantize_nf4, quantize_blockwise, dequantize_blockwise)
+def quantize_int8_rows(weight: torch.Tensor) -> Call:
+    return partial(F.int8_vectorwise_quant, weight.half())
+
+
+def quantize_int8_columns(weight: torch.Tensor) -> Call:
+    # `int8_double_quant` has no CPU kernel, so this encodes the transpose's rows.
+    half = weight.half()
+    return lambda: F.int8_vectorwise_quant(half.t())
+
+
+def dequantize_int8(weight: torch.Tensor) -> Call:
+    codes, scales, _ = F.int8_vectorwise_quant(weight.half())
+    return partial(F.int8_vectorwise_dequant, codes, scales)
+
+
+def nf4_transposed(weight: torch.Tensor, rows: int) -> Call:
+    stored, gradient = F.quantize_4bit(weight, quant_type="nf4"), torch.randn(rows, len(weight))
+    return lambda: gradient @ F.dequantize_4bit(*stored)
+
+
+def int8_transposed(weight: torch.Tensor, rows: int) -> Call:
+    codes, scales, _ = F.int8_vectorwise_quant(weight.half())
+    gradient = torch.randn(rows, len(weight))
+    return lambda: gradient @ F.int8_vectorwise_dequant(codes, scales)
+
+
+def step(optimizer: Callable[..., torch.optim.Optimizer], weight: torch.Tensor) -> Call:
+    parameter = torch.nn.Parameter(weight)
+    parameter.grad = torch.randn_like(weight) * 1e-3
+    call: Call = optimizer([parameter]).step
+    return call
+
+
+CASES: dict[str, Callable[..., Call]] = {
+    "quantize_nf4": quantize_nf4,
+    "dequantize_nf4": dequantize_nf4,
+    "quantize_blockwise": quantize_blockwise,
+    "dequantize_blockwise": dequantize_blockwise,
+    "quantize_int8_rows": quantize_int8_rows,
+    "quantize_int8_columns": quantize_int8_columns,
+    "dequantize_int8": dequantize_int8,
+    "nf4_transposed": nf4_transposed,
+    "int8_transposed": int8_transposed,
+    "adamw_8bit": partial(step, optim.AdamW8bit),
+    "ademamix_8bit": partial(step, optim.AdEMAMix8bit),
+    "lion_8bit": partial(step, optim.Lion8bit),
+    "adamw_32bit": partial(step, optim.AdamW32bit),
+    "torch_adamw_fused": partial(step, partial(torch.optim.AdamW, fused=True)),
 }
 
 
 def main() -> None:
-    n, k, threads = map(int, sys.argv[2:])
+    n, k, threads, *rows = map(int, sys.argv[2:])
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
-    call = CASES[sys.argv[1]](torch.randn(n, k) * 0.02)
+    call = CASES[sys.argv[1]](torch.randn(n, k) * 0.02, *rows)
     for _ in sys.stdin:
         start = time.perf_counter_ns()
         call()

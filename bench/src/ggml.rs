@@ -16,12 +16,24 @@ use crate::measure::{Contender, Timed, per_call};
 pub struct Format {
     name: &'static str,
     id: ggml_type,
-    repacked: bool,
+    repack: Repack,
 }
 
-pub const IQ4_NL: Format = Format { name: "ggml IQ4_NL", id: GGML_TYPE_IQ4_NL, repacked: true };
-pub const Q4_0: Format = Format { name: "ggml Q4_0", id: GGML_TYPE_Q4_0, repacked: true };
-pub const BF16: Format = Format { name: "ggml BF16", id: GGML_TYPE_BF16, repacked: false };
+/// Whether the weight goes into the buffer that rearranges it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Repack {
+    Always,
+    /// Where ggml has a layout for the type on this CPU.
+    IfOffered,
+    Never,
+}
+
+pub const IQ4_NL: Format =
+    Format { name: "ggml IQ4_NL", id: GGML_TYPE_IQ4_NL, repack: Repack::Always };
+pub const Q4_0: Format = Format { name: "ggml Q4_0", id: GGML_TYPE_Q4_0, repack: Repack::Always };
+pub const BF16: Format = Format { name: "ggml BF16", id: GGML_TYPE_BF16, repack: Repack::Never };
+pub const Q8_0: Format =
+    Format { name: "ggml Q8_0", id: GGML_TYPE_Q8_0, repack: Repack::IfOffered };
 
 type FeatureQuery = unsafe extern "C" fn() -> c_int;
 
@@ -106,7 +118,16 @@ impl Weight {
 
     /// Multiplies `input` by `layers` copies of this weight in turn.
     pub fn contender(&self, input: &[f32], layers: usize, threads: usize) -> Result<Contender> {
-        let mut graph = Graph::new(self, input, layers, threads)?;
+        let Self { format: Format { name, repack, .. }, n, k, .. } = *self;
+        let build = |repacked| Graph::new(self, input, layers, threads, repacked);
+        let mut graph = match build(repack != Repack::Never)? {
+            None if repack == Repack::IfOffered => {
+                eprintln!("{name} has no repacked layout here, so it runs on the plain one");
+                build(false)?
+            }
+            graph => graph,
+        }
+        .with_context(|| format!("{name} does not repack a {n} x {k} weight on this CPU"))?;
         graph.pass()?;
         graph.rest();
         let error = product_error(input, &self.decoded, &graph.output(), self.k);
@@ -176,7 +197,14 @@ struct Graph {
 }
 
 impl Graph {
-    fn new(weight: &Weight, input: &[f32], layers: usize, threads: usize) -> Result<Self> {
+    /// `None` if ggml cannot repack the weight.
+    fn new(
+        weight: &Weight,
+        input: &[f32],
+        layers: usize,
+        threads: usize,
+        repacked: bool,
+    ) -> Result<Option<Self>> {
         let Weight { format, n, k, ref bytes, .. } = *weight;
         let capacity = 2 * layers + 1;
         let (weights, activations) = (context(capacity)?, context(capacity)?);
@@ -198,13 +226,14 @@ impl Graph {
                 Owned::new(buffer, ggml_backend_buffer_free)
             };
             let plain = ggml_backend_cpu_buffer_type();
-            let kind = if format.repacked { repack_buffer_type()? } else { plain };
+            let kind = if repacked { repack_buffer_type()? } else { plain };
             let buffers = [allocate(&weights, kind)?, allocate(&activations, plain)?];
             ggml_backend_buffer_set_usage(buffers[0].0, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
             for copy in copies {
                 // The repack buffer leaves `extra` empty when it has no layout for a tensor.
-                let ready = !format.repacked || !(*copy).extra.is_null();
-                ensure!(ready, "{} does not repack a {n} x {k} weight on this CPU", format.name);
+                if repacked && (*copy).extra.is_null() {
+                    return Ok(None);
+                }
                 ggml_backend_tensor_set(copy, bytes.as_ptr().cast(), 0, bytes.len());
             }
             ggml_backend_tensor_set(x, input.as_ptr().cast(), 0, ggml_nbytes(x));
@@ -216,7 +245,7 @@ impl Graph {
             let mut work = vec![0_u8; plan.work_size + 64];
             plan.work_data = work.as_mut_ptr().add(work.as_ptr().align_offset(64));
             let contexts = [weights, activations];
-            Ok(Self {
+            Ok(Some(Self {
                 graph,
                 plan,
                 layers,
@@ -224,7 +253,7 @@ impl Graph {
                 _work: work,
                 _buffers: buffers,
                 _contexts: contexts,
-            })
+            }))
         }
     }
 

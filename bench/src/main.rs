@@ -9,6 +9,7 @@ mod memory;
 mod original;
 mod ours;
 mod report;
+mod training;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

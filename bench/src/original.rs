@@ -1,4 +1,4 @@
-//! The original bitsandbytes as a peer, in a Python process that times one call on request.
+//! The original bitsandbytes or PyTorch as a peer, in a Python process that times one call on request.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -9,17 +9,24 @@ use anyhow::{Context, Result, bail};
 use crate::Options;
 use crate::measure::{Contender, Timed};
 
-const NAME: &str = "bitsandbytes";
+pub const BITSANDBYTES: &str = "bitsandbytes";
+pub const PYTORCH: &str = "torch fused";
 
-/// The original running `case` of `original.py`.
-pub fn contender(options: &Options, case: &str) -> Result<Contender> {
+/// The peer `name` running `case` of `original.py`, which is given `rows` if it is a product.
+pub fn contender(
+    options: &Options,
+    name: &str,
+    case: &str,
+    rows: Option<usize>,
+) -> Result<Contender> {
     let Some(python) = &options.python else {
-        return Ok(Contender::skipped(NAME, "needs --python"));
+        return Ok(Contender::skipped(name, "needs --python"));
     };
     let (n, k) = options.shape();
     let mut child = Command::new(python)
         .args(["-c", include_str!("../original.py"), case])
         .args([n, k, options.threads.get()].map(|number| number.to_string()))
+        .args(rows.map(|rows| rows.to_string()))
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
@@ -28,7 +35,7 @@ pub fn contender(options: &Options, case: &str) -> Result<Contender> {
     let mut original = Original { child, answers };
     // Waits until Python has loaded, so that it does not run beside another contender.
     original.pass()?;
-    Ok(Contender::new(NAME, original))
+    Ok(Contender::new(name, original))
 }
 
 struct Original {

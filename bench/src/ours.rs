@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bnb_core::format::signed_map;
-use bnb_core::ops::{MatmulShape, Packed4bit, Scales, Stored};
-use bnb_core::{Backend, BlockSize, Buffer, DType, Operation, Precision, QuantType, Queue, View};
+use bnb_core::format::{Threshold, signed_map};
+use bnb_core::ops::{Int8Rows, MatmulShape, Packed4bit, Scales, Stored};
+use bnb_core::{
+    Backend, BlockSize, Buffer, DType, Layer, Operation, Precision, QuantType, Queue, View,
+};
 use bnb_cpu::{CpuBackend, KernelSet, ThreadPool};
-use half::bf16;
+use half::{bf16, f16};
 
 use crate::Options;
 use crate::data::product_error;
@@ -55,6 +57,28 @@ impl Encoded {
         Ok(queue.run(Operation::quantize_4bit(input, QuantType::Nf4, BLOCK, codes, absmax)?)?)
     }
 
+    fn allocate_int8(queue: &Queue, len: usize, scales: usize) -> Result<Self> {
+        Ok(Self {
+            codes: queue.allocate(DType::I8, len)?,
+            absmax: queue.allocate(DType::F32, scales)?,
+            len,
+        })
+    }
+
+    fn fill_int8(
+        &mut self,
+        queue: &mut Queue,
+        input: View<'_>,
+        shape: [usize; 2],
+        by_rows: bool,
+    ) -> Result<()> {
+        let (codes, scales) = (self.codes.view_mut(), self.absmax.view_mut());
+        Ok(queue.run(match by_rows {
+            true => Operation::quantize_int8_rows(shape, input, codes, scales, None),
+            false => Operation::quantize_int8_columns(shape, input, codes, scales, None),
+        }?)?)
+    }
+
     fn fill_blockwise(&mut self, queue: &mut Queue, input: View<'_>) -> Result<()> {
         let (codes, absmax) = (self.codes.view_mut(), self.absmax.view_mut());
         let map = View::new(signed_map());
@@ -65,33 +89,47 @@ impl Encoded {
 /// A layer's weight.
 pub enum Weight {
     Nf4(Encoded),
+    Int8(Encoded),
     Float(Buffer),
 }
 
 impl Weight {
-    pub fn nf4(queue: &mut Queue, values: &[f32]) -> Result<Self> {
+    pub fn nf4(queue: &mut Queue, values: &[f32], _: [usize; 2]) -> Result<Self> {
         let mut encoded = Encoded::allocate(queue, values.len(), 2, BLOCK.get())?;
         encoded.fill_nf4(queue, View::new(values))?;
         Ok(Self::Nf4(encoded))
     }
 
-    pub fn bf16(queue: &mut Queue, values: &[f32]) -> Result<Self> {
+    pub fn int8(queue: &mut Queue, values: &[f32], shape: [usize; 2]) -> Result<Self> {
+        let mut encoded = Encoded::allocate_int8(queue, values.len(), shape[0])?;
+        encoded.fill_int8(queue, View::new(values), shape, true)?;
+        Ok(Self::Int8(encoded))
+    }
+
+    pub fn bf16(queue: &mut Queue, values: &[f32], _: [usize; 2]) -> Result<Self> {
         Ok(Self::Float(upload_bf16(queue, values)?))
     }
 
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Nf4(weight) => weight.codes.len() + weight.absmax.view().byte_len(),
+            Self::Nf4(weight) | Self::Int8(weight) => {
+                weight.codes.len() + weight.absmax.view().byte_len()
+            }
             Self::Float(values) => values.view().byte_len(),
         }
     }
 
-    fn stored(&self) -> Result<Stored<'_>> {
+    pub fn stored(&self) -> Result<Stored<'_>> {
         Ok(match self {
             Self::Nf4(Encoded { codes, absmax, len }) => {
                 let scales = Scales::Plain(absmax.view());
                 Packed4bit::new(QuantType::Nf4, BLOCK, *len, codes.view(), scales)?.into()
             }
+            Self::Int8(Encoded { codes, absmax, len }) => Stored::Int8(Int8Rows::new(
+                [absmax.len(), len / absmax.len()],
+                codes.view(),
+                absmax.view(),
+            )?),
             Self::Float(values) => Stored::Float(values.view()),
         })
     }
@@ -102,10 +140,12 @@ impl Weight {
             queue.copy(source.view(), target.view_mut())?;
             Ok(target)
         };
+        let copy_encoded = |Encoded { codes, absmax, len }: &Encoded| -> Result<Encoded> {
+            Ok(Encoded { codes: copy(codes)?, absmax: copy(absmax)?, len: *len })
+        };
         Ok(match self {
-            Self::Nf4(Encoded { codes, absmax, len }) => {
-                Self::Nf4(Encoded { codes: copy(codes)?, absmax: copy(absmax)?, len: *len })
-            }
+            Self::Nf4(encoded) => Self::Nf4(copy_encoded(encoded)?),
+            Self::Int8(encoded) => Self::Int8(copy_encoded(encoded)?),
             Self::Float(values) => Self::Float(copy(values)?),
         })
     }
@@ -118,10 +158,11 @@ impl Weight {
     }
 }
 
-/// A matmul with each of `layers` copies of a weight in turn.
+/// A forward pass with each of `layers` copies of a weight in turn.
 pub struct Product {
     pub shape: MatmulShape,
-    pub precision: Precision,
+    pub precision: Option<Precision>,
+    pub threshold: Option<Threshold>,
     pub layers: usize,
 }
 
@@ -133,12 +174,13 @@ impl Product {
         weight: &Weight,
         input: &[f32],
     ) -> Result<Contender> {
-        let Self { shape, precision, layers } = self;
+        let Self { shape, precision, threshold, layers } = self;
         let x = queue.upload(input)?;
         let mut y = queue.allocate(DType::F32, shape.rows * shape.out_features)?;
         let multiply = move |queue: &mut Queue, weight: &Weight, y: &mut Buffer| -> Result<()> {
-            let (x, weight, y) = (x.view(), weight.stored()?, y.view_mut());
-            Ok(queue.run(Operation::matmul(shape, x, weight, None, y, precision)?)?)
+            let mut layer = Layer::new(shape, weight.stored()?);
+            (layer.precision, layer.threshold) = (precision, threshold);
+            Ok(layer.forward(queue, x.view(), y.view_mut())?)
         };
         multiply(&mut queue, weight, &mut y)?;
         let (decoded, output) = (weight.decode(&mut queue)?, queue.download(y.view())?);
@@ -177,7 +219,12 @@ fn timed<T: 'static>(
     }))
 }
 
-pub fn quantize_nf4(queue: Queue, values: &[f32], outputs: Outputs) -> Result<Box<dyn Timed>> {
+pub fn quantize_nf4(
+    queue: Queue,
+    values: &[f32],
+    _: [usize; 2],
+    outputs: Outputs,
+) -> Result<Box<dyn Timed>> {
     let (input, len) = (upload_bf16(&queue, values)?, values.len());
     let allocate = move |queue: &Queue| Encoded::allocate(queue, len, 2, BLOCK.get());
     timed(queue, outputs, allocate, move |queue, encoded| encoded.fill_nf4(queue, input.view()))
@@ -186,10 +233,31 @@ pub fn quantize_nf4(queue: Queue, values: &[f32], outputs: Outputs) -> Result<Bo
 pub fn dequantize_nf4(
     mut queue: Queue,
     values: &[f32],
+    shape: [usize; 2],
     outputs: Outputs,
 ) -> Result<Box<dyn Timed>> {
-    let (weight, len) = (Weight::nf4(&mut queue, values)?, values.len());
-    let allocate = move |queue: &Queue| Ok(queue.allocate(DType::BF16, len)?);
+    let weight = Weight::nf4(&mut queue, values, shape)?;
+    dequantize(queue, weight, DType::BF16, outputs)
+}
+
+pub fn dequantize_int8(
+    mut queue: Queue,
+    values: &[f32],
+    shape: [usize; 2],
+    outputs: Outputs,
+) -> Result<Box<dyn Timed>> {
+    let weight = Weight::int8(&mut queue, values, shape)?;
+    dequantize(queue, weight, DType::F32, outputs)
+}
+
+fn dequantize(
+    queue: Queue,
+    weight: Weight,
+    dtype: DType,
+    outputs: Outputs,
+) -> Result<Box<dyn Timed>> {
+    let len = weight.stored()?.len();
+    let allocate = move |queue: &Queue| Ok(queue.allocate(dtype, len)?);
     timed(queue, outputs, allocate, move |queue, output| {
         Ok(queue.run(Operation::dequantize(weight.stored()?, 0, output.view_mut())?)?)
     })
@@ -198,6 +266,7 @@ pub fn dequantize_nf4(
 pub fn quantize_blockwise(
     queue: Queue,
     values: &[f32],
+    _: [usize; 2],
     outputs: Outputs,
 ) -> Result<Box<dyn Timed>> {
     let (input, len) = (queue.upload(values)?, values.len());
@@ -210,6 +279,7 @@ pub fn quantize_blockwise(
 pub fn dequantize_blockwise(
     mut queue: Queue,
     values: &[f32],
+    _: [usize; 2],
     outputs: Outputs,
 ) -> Result<Box<dyn Timed>> {
     let len = values.len();
@@ -226,5 +296,20 @@ pub fn dequantize_blockwise(
             BLOCKWISE_BLOCK,
             output,
         )?)?)
+    })
+}
+
+/// From `f16`, the only type that the original takes.
+pub fn quantize_int8<const BY_ROWS: bool>(
+    queue: Queue,
+    values: &[f32],
+    shape @ [n, k]: [usize; 2],
+    outputs: Outputs,
+) -> Result<Box<dyn Timed>> {
+    let input = queue.upload(&values.iter().copied().map(f16::from_f32).collect::<Vec<_>>())?;
+    let allocate =
+        move |queue: &Queue| Encoded::allocate_int8(queue, n * k, if BY_ROWS { n } else { k });
+    timed(queue, outputs, allocate, move |queue, encoded| {
+        encoded.fill_int8(queue, input.view(), shape, BY_ROWS)
     })
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::measure::{Contender, Race};
 
-const CASE_WIDTH: usize = 27;
+const CASE_WIDTH: usize = 28;
 const PEER_WIDTH: usize = 12;
 
 fn ms(contender: &Contender) -> Option<f64> {
