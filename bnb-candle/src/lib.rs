@@ -2,6 +2,7 @@
 //!
 //! - [`Linear`] puts a quantized weight into any candle model, and passes gradients through it.
 //! - [`Embedding`] is a quantized table that decodes only the rows that are asked for.
+//! - [`Optimizer`] trains variables with 32-bit or 8-bit state.
 //! - [`Decoder`] loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, a [`Session`] feeds it tokens,
 //!   and a [`Sampler`] picks the next one.
 
@@ -14,8 +15,10 @@ mod decoder;
 mod embedding;
 mod error;
 mod linear;
+mod optim;
 
 pub use decoder::{Decoder, DecoderOptions, Sampler, Session};
 pub use embedding::Embedding;
 pub use error::{Error, Result};
 pub use linear::Linear;
+pub use optim::Optimizer;
