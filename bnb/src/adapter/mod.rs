@@ -1,5 +1,10 @@
 //! LoRA adapters, and the folders in which peft keeps them.
 
+mod config;
+mod files;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use crate::{Error, Result};
@@ -69,4 +74,6 @@ pub struct Adapter {
     pub layers: BTreeMap<String, LoraLayer>,
     /// The name or folder of the model that it was trained on, if known.
     pub base_model: Option<String>,
+    /// Whether the model stores its weights as `[in_features, out_features]`, as GPT-2 does.
+    pub fan_in_fan_out: bool,
 }

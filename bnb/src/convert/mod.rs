@@ -19,6 +19,7 @@ mod completeness;
 mod dequantize;
 mod distortion;
 mod folder;
+mod merge;
 mod options;
 mod quantize;
 mod report;
@@ -27,6 +28,7 @@ mod stream;
 
 pub use dequantize::dequantize;
 pub use folder::is_companion_file;
+pub use merge::{MergeOptions, merge};
 pub use options::{DequantizeOptions, OutputOptions, QuantizeOptions};
 pub use quantize::quantize;
 pub use report::{FloatReason, OmitReason, Outcome, Progress, Report, TensorReport, Warning};

@@ -60,7 +60,9 @@ pub enum Outcome {
     Omitted(OmitReason),
     /// It was decoded to floats.
     Dequantized,
-    /// Dequantizing copied it, in the float type asked for if there was one.
+    /// An adapter was added to it.
+    Merged,
+    /// Dequantizing or merging copied it, in the float type asked for if there was one.
     Copied,
 }
 
@@ -116,6 +118,12 @@ pub enum Warning {
         /// Their share of the input's bytes.
         percent: u64,
     },
+    /// The output's type is too coarse for the change that an adapter makes.
+    #[non_exhaustive]
+    AdapterBlurred {
+        /// The L2 norm of the rounding error, as a share of that of the change.
+        percent: u64,
+    },
 }
 
 impl fmt::Display for FloatReason {
@@ -149,6 +157,11 @@ impl fmt::Display for Warning {
                 f,
                 "tensor `{tensor}`: double quantization flips the sign of the weights in {blocks} \
                  of its blocks; plain quantization does not"
+            ),
+            Self::AdapterBlurred { percent } => write!(
+                f,
+                "rounding the merged weights errs by {percent}% of the adapter's change; \
+                 f32 would keep it"
             ),
             Self::ExpertsInFloat { tensors, percent } => write!(
                 f,

@@ -1,0 +1,120 @@
+//! Reads and writes an adapter's folder.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use safetensors::Dtype;
+
+use super::config::{self, Config};
+use super::{Adapter, LoraLayer};
+use crate::checkpoint::{
+    Error, ErrorKind, Metadata, RawTensor, Result, TensorFile, TensorSpec, finite_floats,
+    first_non_finite, replace_file, write_tensor_file,
+};
+
+/// A key is this, the module's name, then one of `SUFFIXES`.
+const PREFIX: &str = "base_model.model.";
+const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+
+impl Adapter {
+    /// The name of the settings in an adapter's folder.
+    pub const CONFIG_FILE: &str = "adapter_config.json";
+    /// The name of the matrices in an adapter's folder.
+    pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+
+    /// Reads a folder that peft or [`save`](Self::save) wrote, in any float type.
+    ///
+    /// Anything but plain LoRA on linear layers, such as DoRA or trained biases, is refused by name.
+    pub fn load(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        let config = Config::read(&dir.join(Self::CONFIG_FILE))?;
+        let (path, pickle) = (dir.join(Self::WEIGHTS_FILE), dir.join("adapter_model.bin"));
+        if !path.exists() && pickle.exists() {
+            let cause = "is a Python pickle; save the adapter again as safetensors";
+            return Err(Error::new(ErrorKind::Unsupported, &pickle, cause));
+        }
+        let file = TensorFile::open(&path)?;
+        let mut pairs = BTreeMap::<&str, [Option<RawTensor<'_>>; 2]>::new();
+        for raw in file.tensors() {
+            let (module, side) = parse_key(raw.name).ok_or_else(|| {
+                raw.error(ErrorKind::Unsupported, "is not a LoRA matrix of a linear layer")
+            })?;
+            if pairs.entry(module).or_default()[side].replace(raw).is_some() {
+                return Err(raw.malformed("is stored twice"));
+            }
+        }
+        if pairs.is_empty() {
+            return Err(Error::malformed(&path, "holds no tensors"));
+        }
+        let mut layers = BTreeMap::new();
+        for (module, pair) in pairs {
+            let [a, b] = [0, 1].map(|side| {
+                let missing = Error::new(ErrorKind::MissingTensor, &path, "not in the adapter");
+                pair[side].ok_or_else(|| missing.in_tensor(&key(module, side)))
+            });
+            layers.insert(module.to_owned(), read_layer(module, a?, b?, &config)?);
+        }
+        Ok(Self { layers, base_model: config.base_model, fan_in_fan_out: config.fan_in_fan_out })
+    }
+
+    /// Writes the two files that peft loads into `dir`, in f32, and replaces any that are there.
+    ///
+    /// Each file is replaced atomically. If the settings change, the old matrices are removed
+    /// first, so an interruption never pairs one adapter's settings with another's matrices.
+    pub fn save(&self, dir: impl AsRef<Path>) -> Result<()> {
+        let dir = dir.as_ref();
+        let (config_path, path) = (dir.join(Self::CONFIG_FILE), dir.join(Self::WEIGHTS_FILE));
+        let Some(first) = self.layers.values().next() else {
+            return Err(Error::new(ErrorKind::InvalidOptions, dir, "the adapter has no layers"));
+        };
+        let (mut specs, mut matrices) = (Vec::new(), Vec::new());
+        for (module, layer) in &self.layers {
+            let shapes = [[layer.rank, layer.in_features()], [layer.out_features(), layer.rank]];
+            for (side, values) in [layer.a(), layer.b()].into_iter().enumerate() {
+                let name = key(module, side);
+                if let Some(position) = first_non_finite(values) {
+                    let cause = format!("element {position} is {}", values[position]);
+                    return Err(Error::new(ErrorKind::NonFinite, &path, cause).in_tensor(&name));
+                }
+                specs.push(TensorSpec::new(&name, Dtype::F32, &shapes[side]));
+                matrices.push((name, bytemuck::cast_slice(values)));
+            }
+        }
+        fs::create_dir_all(dir).map_err(Error::io(dir))?;
+        let config = format!("{:#}\n", config::describe(self, first));
+        if !fs::read(&config_path).is_ok_and(|old| old == config.as_bytes()) {
+            if path.exists() {
+                fs::remove_file(&path).map_err(Error::io(&path))?;
+            }
+            replace_file(&config_path, |file| {
+                file.write_all(config.as_bytes()).map_err(Error::io(&config_path))
+            })?;
+        }
+        write_tensor_file(&path, Metadata::new(), specs, |writer| {
+            matrices.iter().try_for_each(|(name, bytes)| writer.append(name, bytes))
+        })
+    }
+}
+
+fn key(module: &str, side: usize) -> String {
+    format!("{PREFIX}{module}{}", SUFFIXES[side])
+}
+
+fn parse_key(key: &str) -> Option<(&str, usize)> {
+    let key = key.strip_prefix(PREFIX).unwrap_or(key);
+    (0..2).find_map(|side| Some((key.strip_suffix(SUFFIXES[side])?, side)))
+}
+
+fn read_layer(module: &str, a: RawTensor, b: RawTensor, config: &Config) -> Result<LoraLayer> {
+    let rank = config.rank(module);
+    for (raw, axis) in [(a, 0), (b, 1)] {
+        if raw.shape.len() != 2 || raw.shape[axis] as f64 != rank {
+            let (shape, file) = (raw.shape, Adapter::CONFIG_FILE);
+            return Err(raw.malformed(format!("has shape {shape:?}, but {file} says rank {rank}")));
+        }
+    }
+    LoraLayer::new(finite_floats(a)?, finite_floats(b)?, a.shape[0], config.scale(module))
+        .map_err(|error| a.malformed(error))
+}
