@@ -23,6 +23,14 @@ pub enum Error {
     /// The options ask for one quantization, and the named tensor is stored in another.
     #[error("tensor {0} is already quantized in another way; it can only be loaded as it is")]
     AlreadyQuantized(String),
+    /// A LoRA adapter was made for another model, or changes a layer that cannot have one.
+    #[error("the adapter's module {module} {reason}")]
+    Adapter {
+        /// The module's name, such as `model.layers.0.self_attn.q_proj`.
+        module: String,
+        /// What is wrong with it.
+        reason: String,
+    },
     /// More tokens than the model or the session holds.
     #[error("{tokens} tokens do not fit in a context of {limit}")]
     ContextFull {

@@ -5,6 +5,7 @@
 //! - [`Optimizer`] trains variables with 32-bit or 8-bit state.
 //! - [`Decoder`] loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, a [`Session`] feeds it tokens,
 //!   and a [`Sampler`] picks the next one.
+//! - [`Trainer`] computes the gradients of a LoRA adapter over a decoder's frozen weights.
 
 #![forbid(unsafe_code)]
 
@@ -17,7 +18,7 @@ mod error;
 mod linear;
 mod optim;
 
-pub use decoder::{Decoder, DecoderOptions, Sampler, Session};
+pub use decoder::{Decoder, DecoderOptions, LoraOptions, Parameter, Sampler, Session, Trainer};
 pub use embedding::Embedding;
 pub use error::{Error, Result};
 pub use linear::Linear;

@@ -1,13 +1,13 @@
 //! One transformer block: attention, then a gated MLP, each added to the hidden state.
 
-use super::attend::attend;
+use super::attention::Attention;
 use super::cache::Cache;
-use super::config::{Config, Heads};
+use super::config::Config;
 use super::loader::Loader;
-use super::norm::Norm;
-use super::projection::Projection;
+use super::mlp::Mlp;
+use super::projection::{Module, Projection, Workspace};
 use crate::Result;
-use crate::kernels::{Buffer, Host, vector};
+use crate::kernels::{Buffer, Host};
 
 /// Consecutive tokens that pass through the blocks together.
 #[derive(Clone, Copy)]
@@ -24,12 +24,26 @@ pub struct Batch<'a> {
 #[derive(Default)]
 pub struct Scratch {
     /// The normalized input of a half block, and later its output.
-    narrow: Buffer,
+    pub narrow: Buffer,
     /// Queries, keys and values, or gate and up.
-    projected: Buffer,
+    pub projected: Buffer,
     /// The result of attention or of the gate.
-    mixed: Buffer,
-    attention: Buffer,
+    pub mixed: Buffer,
+    pub attention: Buffer,
+    pub projection: Workspace,
+    /// The one more buffer that the backward pass needs.
+    pub gradient: Buffer,
+}
+
+/// What the backward pass keeps of a block's forward pass. It computes the rest again.
+#[derive(Default)]
+pub struct Tape {
+    pub attention_input: Buffer,
+    /// As projected, before any norm and the rotation.
+    pub query_key_value: Buffer,
+    pub attended: Buffer,
+    pub mlp_input: Buffer,
+    pub gate_up: Buffer,
 }
 
 pub struct Block {
@@ -48,7 +62,19 @@ impl Block {
         })
     }
 
-    /// Updates the rows of `hidden` after the first `batch.skip`.
+    /// The seven linear layers.
+    pub fn modules(&self) -> impl Iterator<Item = &Module> {
+        let projections = self.attention.projections().into_iter().chain(self.mlp.projections());
+        projections.flat_map(Projection::modules)
+    }
+
+    pub fn modules_mut(&mut self) -> impl Iterator<Item = &mut Module> {
+        let projections = self.attention.projections_mut().into_iter();
+        projections.chain(self.mlp.projections_mut()).flat_map(Projection::modules_mut)
+    }
+
+    /// Updates the rows of `hidden` after the first `batch.skip`. A `tape` needs the batch to be a
+    /// whole sequence, with nothing skipped.
     pub fn forward(
         &self,
         host: &Host,
@@ -56,131 +82,32 @@ impl Block {
         hidden: &mut [f32],
         cache: &mut Cache,
         scratch: &mut Scratch,
+        mut tape: Option<&mut Tape>,
     ) -> Result<()> {
-        let update = self.attention.forward(host, batch, hidden, cache, scratch)?;
+        debug_assert!(tape.is_none() || (batch.start, batch.skip) == (0, 0));
+        let update =
+            self.attention.forward(host, batch, hidden, cache, scratch, tape.as_deref_mut())?;
         let hidden = &mut hidden[batch.skip * self.width..];
         if !hidden.is_empty() {
-            self.add(host, hidden, update);
-            let update = self.mlp.forward(host, hidden, scratch)?;
-            self.add(host, hidden, update);
+            host.add(hidden, update);
+            let update = self.mlp.forward(host, hidden, scratch, tape)?;
+            host.add(hidden, update);
         }
         Ok(())
     }
 
-    fn add(&self, host: &Host, hidden: &mut [f32], update: &[f32]) {
-        host.for_each_row(hidden, self.width, |index, row| {
-            vector::add_scaled(host.arch, row, &update[index * self.width..], 1.0);
-        });
-    }
-}
-
-struct Attention {
-    norm: Norm,
-    query_key_value: Projection,
-    query_key_norms: Option<[Norm; 2]>,
-    output: Projection,
-    heads: Heads,
-}
-
-impl Attention {
-    fn load(loader: &Loader, config: &Config, block: &str) -> Result<Self> {
-        let (heads, parent) = (config.heads, format!("{block}.self_attn"));
-        let (queries, keys) = (heads.query_width(), heads.key_width());
-        let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
-        let head_norm = |name| loader.norm(&format!("{parent}.{name}"), heads.dim);
-        Ok(Self {
-            norm: loader.norm(&format!("{block}.input_layernorm"), config.hidden)?,
-            query_key_value: loader.projection(&parent, &parts, config.hidden, config.qkv_bias)?,
-            query_key_norms: if config.query_key_norm {
-                Some([head_norm("q_norm")?, head_norm("k_norm")?])
-            } else {
-                None
-            },
-            output: loader.projection(
-                &parent,
-                &[("o_proj", config.hidden)],
-                queries,
-                config.output_bias,
-            )?,
-            heads,
-        })
-    }
-
-    fn forward<'a>(
-        &self,
+    /// Turns the `gradient` of the block's output into that of its input, and adds to the
+    /// gradients of its adapters.
+    pub fn backward(
+        &mut self,
         host: &Host,
-        batch: Batch,
-        hidden: &[f32],
-        cache: &mut Cache,
-        scratch: &'a mut Scratch,
-    ) -> Result<&'a [f32]> {
-        let heads = self.heads;
-        let normed = self.norm.forward(host, hidden, &mut scratch.narrow);
-        let rows = self.query_key_value.forward(host, normed, &mut scratch.projected)?;
-        host.for_each_row(rows, heads.row_width(), |index, row| {
-            self.rotate(host, row, &batch.angles[index * heads.dim..][..heads.dim]);
-        });
-        cache.store(host, rows, batch.start);
-
-        let rows = &rows[batch.skip * heads.row_width()..];
-        if rows.is_empty() {
-            return Ok(&[]);
-        }
-        let mixed = scratch.mixed.first(rows.len() / heads.row_width() * heads.query_width());
-        attend(host, cache, rows, batch.start + batch.skip, &mut scratch.attention, mixed);
-        Ok(self.output.forward(host, mixed, &mut scratch.narrow)?)
-    }
-
-    /// Gives one token's queries and keys their position.
-    fn rotate(&self, host: &Host, row: &mut [f32], angles: &[f32]) {
-        let row = &mut row[..self.heads.query_width() + self.heads.key_width()];
-        if let Some([query_norm, key_norm]) = &self.query_key_norms {
-            let (queries, keys) = row.split_at_mut(self.heads.query_width());
-            query_norm.in_place(host, queries);
-            key_norm.in_place(host, keys);
-        }
-        vector::rotate(host.arch, row, angles);
-    }
-}
-
-struct Mlp {
-    norm: Norm,
-    gate_up: Projection,
-    down: Projection,
-    width: usize,
-}
-
-impl Mlp {
-    fn load(loader: &Loader, config: &Config, block: &str) -> Result<Self> {
-        let (width, parent) = (config.intermediate, format!("{block}.mlp"));
-        let parts = [("gate_proj", width), ("up_proj", width)];
-        Ok(Self {
-            norm: loader.norm(&format!("{block}.post_attention_layernorm"), config.hidden)?,
-            gate_up: loader.projection(&parent, &parts, config.hidden, config.mlp_bias)?,
-            down: loader.projection(
-                &parent,
-                &[("down_proj", config.hidden)],
-                width,
-                config.mlp_bias,
-            )?,
-            width,
-        })
-    }
-
-    fn forward<'a>(
-        &self,
-        host: &Host,
-        hidden: &[f32],
-        scratch: &'a mut Scratch,
-    ) -> Result<&'a [f32]> {
-        let normed = self.norm.forward(host, hidden, &mut scratch.narrow);
-        let gate_up = self.gate_up.forward(host, normed, &mut scratch.projected)?;
-        let mixed = scratch.mixed.first(gate_up.len() / 2);
-        host.for_each_row(mixed, self.width, |index, row| {
-            let (gate, up) =
-                gate_up[index * 2 * self.width..][..2 * self.width].split_at(self.width);
-            vector::swiglu(host.arch, row, gate, up);
-        });
-        Ok(self.down.forward(host, mixed, &mut scratch.narrow)?)
+        angles: &[f32],
+        window: Option<usize>,
+        tape: &Tape,
+        gradient: &mut [f32],
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        self.mlp.backward(host, tape, gradient, scratch)?;
+        self.attention.backward(host, angles, window, tape, gradient, scratch)
     }
 }

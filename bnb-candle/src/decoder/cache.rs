@@ -1,6 +1,7 @@
 //! One layer's keys and values, in pages laid out for the attention kernel.
 
 use std::collections::TryReserveError;
+use std::ops::Range;
 
 use super::config::Heads;
 use crate::kernels::matmul::Strided;
@@ -8,6 +9,11 @@ use crate::kernels::{Buffer, Host, LINE};
 
 /// Positions per page.
 pub const PAGE: usize = 64;
+
+/// The positions that the token at `position` attends to, in a layer with this sliding window.
+pub fn visible(window: Option<usize>, position: usize) -> Range<usize> {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+}
 
 /// A page holds one head's keys, a column per position, then its values, a row per position.
 /// Both of attention's products then run along rows. With a sliding window, pages form a ring.
@@ -65,8 +71,8 @@ impl Cache {
     }
 
     /// The positions that the token at `position` attends to.
-    pub fn visible(&self, position: usize) -> std::ops::Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    pub fn visible(&self, position: usize) -> Range<usize> {
+        visible(self.window, position)
     }
 
     /// Stores the keys and values of `rows`, whose first token stands at `start`.

@@ -46,7 +46,7 @@ impl Loader<'_> {
             .into_iter()
             .zip(biases)
             .map(|(weight, bias)| Linear::new(weight, bias.as_deref()));
-        Ok(Projection::new(layers.collect::<bnb::Result<_>>()?))
+        Ok(Projection::new(layers.collect::<bnb::Result<_>>()?, parent, parts))
     }
 
     pub fn weight(

@@ -1,19 +1,27 @@
 //! A decoder for the Llama family, on plain `f32` slices.
 
+mod adapter;
 mod attend;
+mod attend_backward;
+mod attention;
 mod block;
 mod cache;
 mod config;
 mod loader;
+mod lora;
+mod mlp;
 mod norm;
 mod projection;
+mod random;
 mod rope;
 mod sampler;
 mod session;
+mod trainer;
 
 use bnb::checkpoint::Checkpoint;
 use bnb::{Device, Linear, Precision, Quantization, Weight};
 
+pub use self::adapter::LoraOptions;
 use self::block::Block;
 use self::config::Config;
 use self::loader::Loader;
@@ -21,8 +29,9 @@ use self::norm::Norm;
 use self::rope::Angles;
 pub use self::sampler::Sampler;
 pub use self::session::Session;
-use crate::Result;
-use crate::kernels::Host;
+pub use self::trainer::{Parameter, Trainer};
+use crate::kernels::{Buffer, Host, vector};
+use crate::{Error, Result};
 
 /// How to load a [`Decoder`].
 #[derive(Clone, Copy, Debug)]
@@ -121,5 +130,41 @@ impl Decoder {
     /// The number of logits per token.
     pub fn vocabulary(&self) -> usize {
         self.config.vocabulary
+    }
+
+    fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.vocabulary();
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
+            None => Ok(()),
+        }
+    }
+
+    /// The hidden state with which `tokens` enter the first block, kept in `output`.
+    fn embed<'a>(&self, tokens: &[u32], output: &'a mut Buffer) -> Result<&'a mut [f32]> {
+        let hidden = output.first(tokens.len() * self.config.hidden);
+        self.embedding.rows(tokens, hidden)?;
+        Ok(hidden)
+    }
+
+    /// The angles of `len` positions from `start` on, kept in `output`.
+    fn rotations<'a>(&self, start: usize, len: usize, output: &'a mut Buffer) -> &'a [f32] {
+        let dim = self.config.heads.dim;
+        let angles = output.first(len * dim);
+        self.host.for_each_row(angles, dim, |index, row| self.angles.write(start + index, row));
+        angles
+    }
+
+    /// The logits of the last block's `hidden` rows, kept in `output`.
+    fn logits<'a>(
+        &self,
+        hidden: &[f32],
+        normed: &mut Buffer,
+        output: &'a mut Buffer,
+    ) -> Result<&'a mut [f32]> {
+        let Self { config, host, norm, head, .. } = self;
+        let logits = output.first(hidden.len() / config.hidden * config.vocabulary);
+        head.forward_into(norm.forward(host, hidden, normed), logits, host.precision)?;
+        if vector::all_finite(host.arch, logits) { Ok(logits) } else { Err(Error::NotFinite) }
     }
 }

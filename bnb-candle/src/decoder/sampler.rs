@@ -2,6 +2,7 @@
 
 use pulp::Arch;
 
+use super::random::Random;
 use crate::kernels::vector;
 use crate::{Error, Result};
 
@@ -16,7 +17,7 @@ use crate::{Error, Result};
 pub struct Sampler {
     temperature: f32,
     top_p: f32,
-    state: u64,
+    random: Random,
     weights: Vec<f32>,
     candidates: Vec<(f32, u32)>,
 }
@@ -24,7 +25,13 @@ pub struct Sampler {
 impl Sampler {
     /// Always picks the likeliest token, and the first among equals.
     pub fn greedy() -> Self {
-        Self { temperature: 0.0, top_p: 1.0, state: 0, weights: Vec::new(), candidates: Vec::new() }
+        Self {
+            temperature: 0.0,
+            top_p: 1.0,
+            random: Random::new(0),
+            weights: Vec::new(),
+            candidates: Vec::new(),
+        }
     }
 
     /// Draws from `softmax(logits / temperature)`, cut down to the fewest likeliest tokens whose
@@ -36,7 +43,7 @@ impl Sampler {
         if !(top_p > 0.0 && top_p <= 1.0) {
             return Err(Error::Argument("top-p must be above 0 and at most 1"));
         }
-        Ok(Self { temperature, top_p, state: seed, ..Self::greedy() })
+        Ok(Self { temperature, top_p, random: Random::new(seed), ..Self::greedy() })
     }
 
     /// The next token. A logit of minus infinity rules its token out.
@@ -55,7 +62,7 @@ impl Sampler {
         self.choose_candidates(total);
 
         let total: f64 = self.candidates.iter().map(|&(weight, _)| f64::from(weight)).sum();
-        let mut left = self.uniform() * total;
+        let mut left = self.random.uniform() * total;
         let drawn = self.candidates.iter().find(|&&(weight, _)| {
             left -= f64::from(weight);
             left < 0.0
@@ -79,15 +86,6 @@ impl Sampler {
                 needed
             });
         }
-    }
-
-    /// A number in `[0, 1)` from SplitMix64, which is fixed here so that seeds keep their meaning.
-    fn uniform(&mut self) -> f64 {
-        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mut bits = self.state;
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((bits ^ (bits >> 31)) >> 11) as f64 / (1u64 << 53) as f64
     }
 }
 

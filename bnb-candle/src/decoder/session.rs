@@ -87,15 +87,13 @@ impl<'a> Session<'a> {
         if tokens.len() < 2 {
             return Err(Error::Argument("a loss needs at least two tokens"));
         }
-        self.check_vocabulary(tokens)?;
+        self.decoder.check_vocabulary(tokens)?;
         let (host, vocabulary) = (&self.decoder.host, self.decoder.vocabulary());
         let mut losses = vec![0.0; tokens.len() - 1];
         self.feed_each(&tokens[..losses.len()], |first, logits| {
             let rows = logits.chunks_exact_mut(vocabulary).zip(&tokens[first + 1..]);
             host.for_each(rows.zip(&mut losses[first..]), |((logits, &next), loss)| {
-                let max = vector::max(host.arch, logits);
-                let gap = f64::from(max) - f64::from(logits[next as usize]);
-                *loss = gap + f64::from(vector::exponentiate(host.arch, logits, max)).ln();
+                *loss = vector::cross_entropy(host.arch, logits, next as usize).0;
             });
         })?;
         Ok(losses.iter().sum())
@@ -126,29 +124,26 @@ impl<'a> Session<'a> {
         if total > self.capacity {
             return Err(Error::ContextFull { tokens: total, limit: self.capacity });
         }
-        self.check_vocabulary(tokens)
-    }
-
-    fn check_vocabulary(&self, tokens: &[u32]) -> Result<()> {
-        let vocabulary = self.decoder.vocabulary();
-        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
-            None => Ok(()),
-        }
+        self.decoder.check_vocabulary(tokens)
     }
 
     /// Leaves the final hidden state of each token after the first `skip`.
     fn run_blocks(&mut self, tokens: &[u32], skip: usize) -> Result<()> {
         let _span = tracing::trace_span!("decoder", tokens = tokens.len()).entered();
-        let Decoder { config, host, blocks, .. } = self.decoder;
-        let hidden = self.hidden.first(tokens.len() * config.hidden);
-        self.decoder.embedding.rows(tokens, hidden)?;
-        let angles = self.angles.first(tokens.len() * config.heads.dim);
-        let (start, rope) = (self.position, &self.decoder.angles);
-        host.for_each_row(angles, config.heads.dim, |index, row| rope.write(start + index, row));
+        let Decoder { host, blocks, .. } = self.decoder;
+        let start = self.position;
+        let hidden = self.decoder.embed(tokens, &mut self.hidden)?;
+        let angles = self.decoder.rotations(start, tokens.len(), &mut self.angles);
         for (index, (block, cache)) in blocks.iter().zip(&mut self.caches).enumerate() {
             let skip = if index + 1 == blocks.len() { skip } else { 0 };
-            block.forward(host, Batch { start, angles, skip }, hidden, cache, &mut self.scratch)?;
+            block.forward(
+                host,
+                Batch { start, angles, skip },
+                hidden,
+                cache,
+                &mut self.scratch,
+                None,
+            )?;
         }
         self.position += tokens.len();
         Ok(())
@@ -156,10 +151,8 @@ impl<'a> Session<'a> {
 
     /// The logits of `rows` tokens of the last batch, from its token `first` on.
     fn run_head(&mut self, first: usize, rows: usize) -> Result<&mut [f32]> {
-        let Decoder { config, host, norm, head, .. } = self.decoder;
-        let hidden = &self.hidden[first * config.hidden..][..rows * config.hidden];
-        let logits = self.logits.first(rows * config.vocabulary);
-        head.forward_into(norm.forward(host, hidden, &mut self.normed), logits, host.precision)?;
-        if vector::all_finite(host.arch, logits) { Ok(logits) } else { Err(Error::NotFinite) }
+        let width = self.decoder.config.hidden;
+        let hidden = &self.hidden[first * width..][..rows * width];
+        self.decoder.logits(hidden, &mut self.normed, &mut self.logits)
     }
 }

@@ -3,6 +3,8 @@
 use bnb::{Device, Precision};
 use pulp::Arch;
 
+use super::{Buffer, vector};
+
 /// Fewer floats than this are not worth handing to another thread.
 const FLOATS_PER_TASK: usize = 8192;
 
@@ -44,6 +46,20 @@ impl Host {
                 work(task * rows_per_task + index, row);
             }
         });
+    }
+
+    /// `sums += terms`.
+    pub fn add(&self, sums: &mut [f32], terms: &[f32]) {
+        let parts = sums.chunks_mut(FLOATS_PER_TASK).zip(terms.chunks(FLOATS_PER_TASK));
+        self.for_each(parts, |(sums, terms)| vector::add_scaled(self.arch, sums, terms, 1.0));
+    }
+
+    /// A copy of `values`, kept in `output`.
+    pub fn copy<'a>(&self, values: &[f32], output: &'a mut Buffer) -> &'a mut [f32] {
+        let output = output.first(values.len());
+        let parts = output.chunks_mut(FLOATS_PER_TASK).zip(values.chunks(FLOATS_PER_TASK));
+        self.for_each(parts, |(output, values)| output.copy_from_slice(values));
+        output
     }
 }
 

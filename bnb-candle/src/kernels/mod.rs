@@ -32,6 +32,8 @@ macro_rules! vectorized {
 }
 
 mod buffer;
+pub mod dots;
+pub mod gradient;
 mod host;
 pub mod matmul;
 pub mod vector;

@@ -59,10 +59,44 @@ pub fn exponentiate_with<S: Simd>(simd: S, values: &mut [f32], max: f32) -> f32 
     sum
 }
 
+/// `1 + e^-x`, the reciprocal of the sigmoid.
+#[inline(always)]
+pub(super) fn sigmoid_divisor<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    let decay = exp(simd, simd.min_f32s(simd.neg_f32s(x), simd.splat_f32s(EXP_MAX)));
+    simd.add_f32s(decay, simd.splat_f32s(1.0))
+}
+
 #[inline(always)]
 fn gated<S: Simd>(simd: S, gate: S::f32s, up: S::f32s) -> S::f32s {
-    let decay = exp(simd, simd.min_f32s(simd.neg_f32s(gate), simd.splat_f32s(EXP_MAX)));
-    simd.mul_f32s(simd.div_f32s(gate, simd.add_f32s(decay, simd.splat_f32s(1.0))), up)
+    simd.mul_f32s(simd.div_f32s(gate, sigmoid_divisor(simd, gate)), up)
+}
+
+#[inline(always)]
+pub(super) fn dot_with<S: Simd>(simd: S, left: &[f32], right: &[f32]) -> f32 {
+    let (lefts, left_rest) = S::as_simd_f32s(left);
+    let (rights, right_rest) = S::as_simd_f32s(right);
+    let mut sums = simd.splat_f32s(0.0);
+    for (&left, &right) in lefts.iter().zip(rights) {
+        sums = simd.mul_add_e_f32s(left, right, sums);
+    }
+    left_rest.iter().zip(right_rest).fold(simd.reduce_sum_f32s(sums), |sum, (x, y)| sum + x * y)
+}
+
+/// The reciprocal of the root mean square.
+#[inline(always)]
+pub(super) fn rms_scale<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+    (dot_with(simd, row, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
+vectorized! {
+    /// The cross-entropy of `logits` against `target`. Leaves numbers in proportion to the
+    /// probabilities, and also returns their sum.
+    pub fn cross_entropy<'a, S>(simd, logits: &'a mut [f32], target: usize) -> (f64, f32) {
+        let max = max_with(simd, logits);
+        let gap = f64::from(max) - f64::from(logits[target]);
+        let total = exponentiate_with(simd, logits, max);
+        (gap + f64::from(total).ln(), total)
+    }
 }
 
 vectorized! {
@@ -103,13 +137,7 @@ vectorized! {
 vectorized! {
     /// Divides `row` by its root mean square and multiplies it by `weight`.
     pub fn rms_norm<'a, S>(simd, row: &'a mut [f32], weight: &'a [f32], epsilon: f32) {
-        let (vectors, rest) = S::as_simd_f32s(row);
-        let mut squares = simd.splat_f32s(0.0);
-        for &vector in vectors {
-            squares = simd.mul_add_e_f32s(vector, vector, squares);
-        }
-        let squares = rest.iter().fold(simd.reduce_sum_f32s(squares), |sum, x| sum + x * x);
-        let scale = (squares / row.len() as f32 + epsilon).sqrt().recip();
+        let scale = rms_scale(simd, row, epsilon);
         for (value, weight) in row.iter_mut().zip(weight) {
             *value = *value * scale * weight;
         }
@@ -118,12 +146,14 @@ vectorized! {
 
 vectorized! {
     /// Turns each pair `(head[i], head[i + half])` of each head. `angles` is cosines, then sines.
-    pub fn rotate<'a, S>(_, heads: &'a mut [f32], angles: &'a [f32]) {
+    /// `direction` is 1, or -1 to turn a gradient back.
+    pub fn rotate<'a, S>(_, heads: &'a mut [f32], angles: &'a [f32], direction: f32) {
         let half = angles.len() / 2;
         let (cosines, sines) = angles.split_at(half);
         for head in heads.chunks_exact_mut(angles.len()) {
             let (xs, ys) = head.split_at_mut(half);
             for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cosines.iter().zip(sines)) {
+                let sin = sin * direction;
                 (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
             }
         }

@@ -5,5 +5,6 @@ mod config;
 mod decoder;
 mod embedding;
 mod linear;
+mod lora;
 mod optim;
 mod support;

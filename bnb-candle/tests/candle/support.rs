@@ -33,13 +33,22 @@ pub fn load(name: &str, device: &Device, options: &DecoderOptions) -> Decoder {
 
 /// Runs `check` on a model with some fields of its `config.json` replaced.
 pub fn with_config<T>(name: &str, fields: Value, check: impl FnOnce(Result<Decoder>) -> T) -> T {
+    check(load_with_config(name, fields, &Device::cpu(), &strict()))
+}
+
+pub fn load_with_config(
+    name: &str,
+    fields: Value,
+    device: &Device,
+    options: &DecoderOptions,
+) -> Result<Decoder> {
     let mut config: Value = read_json(fixture(name).join("config.json")).unwrap();
     config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     let weights = "model.safetensors";
     fs::copy(fixture(name).join(weights), folder.path().join(weights)).unwrap();
-    check(Decoder::load(&Checkpoint::open(folder.path()).unwrap(), &Device::cpu(), &strict()))
+    Decoder::load(&Checkpoint::open(folder.path()).unwrap(), device, options)
 }
 
 /// The relative L2 error.
