@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use bnb::checkpoint::{read_json, read_text};
+use chrono::{DateTime, FixedOffset, Local};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind};
@@ -21,6 +22,8 @@ pub struct Chat {
     /// `bos_token`, `eos_token` and the like, which templates use as variables.
     special_tokens: Map<String, Value>,
     end_tokens: Vec<u32>,
+    /// The time that templates see. Some write today's date.
+    pub now: DateTime<FixedOffset>,
 }
 
 impl Chat {
@@ -35,6 +38,7 @@ impl Chat {
             template: template(folder, &settings)?,
             special_tokens: special_tokens.collect(),
             end_tokens: end_tokens(folder)?,
+            now: Local::now().fixed_offset(),
         })
     }
 
@@ -50,18 +54,29 @@ impl Chat {
 
     /// The conversation up to where the answer begins, if the model has a template.
     pub fn prompt(&self, system: Option<&str>, user: &str) -> Result<Option<String>> {
-        let Some((template, file)) = &self.template else { return Ok(None) };
         let turns = system.map(|text| ("system", text)).into_iter().chain([("user", user)]);
         let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        let prompt = self.apply(messages.collect(), &Value::Null, true);
+        prompt.context("the model's chat template failed (--raw runs without it)")
+    }
+
+    /// A finished conversation, in which the model could call `tools`.
+    pub fn conversation(&self, messages: &[Value], tools: &Value) -> Result<String> {
+        let text = self.apply(messages.into(), tools, false);
+        text.context("the model's chat template failed")?
+            .context("`messages` needs a chat template, and the model has none; use `text`")
+    }
+
+    fn apply(&self, messages: Value, tools: &Value, open_answer: bool) -> Result<Option<String>> {
+        let Some((template, file)) = &self.template else { return Ok(None) };
         let mut variables = self.special_tokens.clone();
         variables.extend([
-            ("messages".into(), messages.collect()),
-            ("add_generation_prompt".into(), true.into()),
-            ("tools".into(), Value::Null),
+            ("messages".into(), messages),
+            ("add_generation_prompt".into(), open_answer.into()),
+            ("tools".into(), tools.clone()),
             ("documents".into(), Value::Null),
         ]);
-        let prompt = render(template, &file.to_string_lossy(), &variables);
-        Ok(Some(prompt.context("the model's chat template failed (--raw runs without it)")?))
+        Ok(Some(render(template, &file.to_string_lossy(), &variables, self.now)?))
     }
 }
 
@@ -109,6 +124,7 @@ fn render(
     template: &str,
     file: &str,
     variables: &Map<String, Value>,
+    now: DateTime<FixedOffset>,
 ) -> Result<String, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -119,11 +135,11 @@ fn render(
     environment.add_function("raise_exception", |message: String| -> Result<(), _> {
         Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
-    environment.add_function("strftime_now", |format: &str| {
-        let mut now = String::new();
-        let written = write!(now, "{}", chrono::Local::now().format(format));
+    environment.add_function("strftime_now", move |format: &str| {
+        let mut text = String::new();
+        let written = write!(text, "{}", now.format(format));
         let invalid = |_| minijinja::Error::new(ErrorKind::InvalidOperation, "invalid date format");
-        written.map(|()| now).map_err(invalid)
+        written.map(|()| text).map_err(invalid)
     });
     environment.render_named_str(file, &without_generation_tags(template), Serde(variables))
 }
@@ -150,6 +166,7 @@ mod tests {
             template,
             "tokenizer_config.json",
             json!({"messages": [{"content": " a<b> c "}]}).as_object().unwrap(),
+            DateTime::default(),
         )
     }
 
@@ -161,7 +178,7 @@ mod tests {
             ("  {% for i in range(9) %}\n{{ i }}{% break %}{% endfor %}\n", "0"),
             ("{% set n = namespace(i=1) %}{% set n.i = 2 %}{{ n.i }}", "2"),
             ("a {%- generation %}generation{% endgeneration -%} b", "agenerationb"),
-            ("{{ strftime_now('%Y') | length }}", "4"),
+            ("{{ strftime_now('%Y') }}", "1970"),
         ] {
             assert_eq!(rendered(template).unwrap(), expected);
         }

@@ -1,9 +1,11 @@
 //! Opens a model with its tokenizer, for the commands that run one.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
-use bnb::Device;
+use anyhow::{Context, Result, anyhow};
+use bnb::adapter::Adapter;
+use bnb::checkpoint::Checkpoint;
+use bnb::{Device, Quantization};
 use bnb_candle::{Decoder, DecoderOptions};
 
 use crate::options::{LoadFlags, Shared};
@@ -17,6 +19,9 @@ pub struct ModelArgs {
     model: PathBuf,
     #[command(flatten)]
     format: LoadFlags,
+    /// A LoRA adapter's folder, as `bnb finetune` or peft wrote it
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
 }
 
 pub struct LanguageModel {
@@ -29,7 +34,27 @@ pub struct LanguageModel {
 impl ModelArgs {
     pub fn load(&self, shared: &Shared) -> Result<LanguageModel> {
         let device = shared.device()?;
+        let adapter = self.adapter.as_ref().map(Adapter::load).transpose()?;
         let (checkpoint, quantization) = self.format.open(&self.model)?;
+        let mut model =
+            LanguageModel::load(&self.model, &checkpoint, quantization, device, shared)?;
+        if let Some((adapter, dir)) = adapter.zip(self.adapter.as_ref()) {
+            let misfit = || format!("{} does not fit {}", dir.display(), self.model.display());
+            model.decoder.set_adapter(&adapter).with_context(misfit)?;
+        }
+        Ok(model)
+    }
+}
+
+impl LanguageModel {
+    /// Messages call the model `name`.
+    pub fn load(
+        name: &Path,
+        checkpoint: &Checkpoint,
+        quantization: Option<Quantization>,
+        device: Device,
+        shared: &Shared,
+    ) -> Result<Self> {
         let folder = checkpoint.dir().to_owned();
         let mut options = DecoderOptions::default();
         options.precision = shared.precision();
@@ -40,12 +65,12 @@ impl ModelArgs {
             bar.set_length(total as u64);
             bar.set_position(done as u64);
         };
-        let decoder = Decoder::load_with_progress(&checkpoint, &device, &options, &mut report)
+        let decoder = Decoder::load_with_progress(checkpoint, &device, &options, &mut report)
             .map_err(|error| match error {
                 bnb_candle::Error::Checkpoint(error) => error.into(),
-                error => anyhow!("{}: {error}", self.model.display()),
+                error => anyhow!("{}: {error}", name.display()),
             })?;
         let tokenizer = Tokenizer::read(&folder.join("tokenizer.json"))?;
-        Ok(LanguageModel { folder, device, decoder, tokenizer })
+        Ok(Self { folder, device, decoder, tokenizer })
     }
 }

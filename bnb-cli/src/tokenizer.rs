@@ -1,6 +1,7 @@
 //! A model's `tokenizer.json`. The `tokenizers` crate panics on some damaged ones.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -28,6 +29,15 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
         let encode = || self.inner.encode_fast(text, special);
         Ok(guarded(&self.path, "tokenize the text", encode)?.get_ids().to_vec())
+    }
+
+    /// The tokens of `text`, without added special ones, and the bytes that each stands for.
+    pub fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
+        let encoding = guarded(&self.path, "tokenize the text", || self.inner.encode(text, false))?;
+        let span = |&(start, end): &(usize, usize)| {
+            text.floor_char_boundary(start)..text.ceil_char_boundary(end.max(start))
+        };
+        Ok((encoding.get_ids().to_vec(), encoding.get_offsets().iter().map(span).collect()))
     }
 
     /// The first `count` tokens of `text`, or all if it has fewer, without special ones.

@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum FloatName {
+pub enum FloatName {
     #[value(aliases = ["float32", "fp32"])]
     F32,
     #[value(aliases = ["float16", "fp16"])]
@@ -34,16 +34,22 @@ enum FloatName {
     Bf16,
 }
 
+impl FloatName {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+}
+
 pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let device = shared.device()?;
     let input = model::open(&args.model)?;
     let mut options = DequantizeOptions::default();
     options.output = args.output.options();
-    options.dtype = args.dtype.map(|name| match name {
-        FloatName::F32 => DType::F32,
-        FloatName::F16 => DType::F16,
-        FloatName::Bf16 => DType::BF16,
-    });
+    options.dtype = args.dtype.map(FloatName::dtype);
     let report = conversion::run("Dequantizing", |progress| {
         convert::dequantize(&input, &args.out, &device, &options, progress)
     })?;

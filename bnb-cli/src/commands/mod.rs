@@ -4,8 +4,10 @@ mod conversion;
 mod dequantize;
 mod doctor;
 mod eval;
+mod finetune;
 mod generate;
 mod inspect;
+mod merge;
 mod quantize;
 
 use anyhow::Result;
@@ -24,6 +26,10 @@ pub enum Command {
     Generate(generate::Args),
     /// Measure a model's perplexity on a text
     Eval(eval::Args),
+    /// Train a LoRA adapter over a quantized model (QLoRA)
+    Finetune(finetune::Args),
+    /// Add an adapter to a model's weights, and write floats
+    Merge(merge::Args),
     /// List the backends and devices, and say why any is unusable
     Doctor(doctor::Args),
 }
@@ -36,6 +42,8 @@ impl Command {
             Self::Inspect(args) => inspect::run(args, shared),
             Self::Generate(args) => generate::run(args, shared),
             Self::Eval(args) => eval::run(args, shared),
+            Self::Finetune(args) => finetune::run(args, shared),
+            Self::Merge(args) => merge::run(args, shared),
             Self::Doctor(args) => doctor::run(args, shared),
         }
     }
