@@ -29,7 +29,8 @@ mod tensor;
 mod weight;
 
 pub use bnb_core::{
-    Backend, BlockSize, DType, DeviceId, DeviceKind, Error, Float, Precision, QuantType, Result,
+    Backend, BlockSize, DType, DeviceId, DeviceKind, Element, Error, Float, Precision, QuantType,
+    Result,
 };
 #[cfg(feature = "cpu")]
 pub use bnb_cpu::Executor;

@@ -116,13 +116,21 @@ fn a_resume_that_would_be_another_run_is_refused() {
 #[test]
 fn weights_that_give_no_finite_loss_are_never_saved() {
     let out = tempdir().unwrap();
+    finetune(out.path(), "--steps 1").succeeds();
+    let earlier = adapter_bytes(out.path());
     for steps in ["1", "5"] {
         let flags = format!("--optimizer sgd --lr 3e38 --save-every 1 --force --steps {steps}");
         let message = finetune(out.path(), &flags).fails();
         assert!(message.contains("not finite") && message.contains("--lr"), "{message}");
-        let saved = bnb::adapter::Adapter::load(out.path()).unwrap();
-        assert!(saved.layers.values().flat_map(|layer| layer.b()).all(|&value| value == 0.0));
+        assert_eq!(adapter_bytes(out.path()), earlier);
     }
+}
+
+#[test]
+fn a_resume_keeps_the_total_that_was_saved() {
+    let out = tempdir().unwrap();
+    finetune(out.path(), "--steps 2 --context 16").succeeds();
+    assert_eq!(finetune(out.path(), "--resume --context 16").json()["steps"], 2);
 }
 
 /// The fixture is the state that these flags left with `--steps 2`, in the first version.

@@ -1,6 +1,5 @@
 //! peft's `adapter_config.json`.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use regex_lite::Regex;
@@ -146,7 +145,8 @@ pub(super) fn describe(adapter: &Adapter, usual: &LoraLayer) -> Value {
         "peft_type": "LORA",
         "r": usual.rank(),
         "rank_pattern": exceptions(|layer| layer.rank().into()),
-        "target_modules": target_modules(adapter),
+        // Whole names: a short one would also match the blocks that the adapter leaves out.
+        "target_modules": adapter.layers.keys().collect::<Vec<_>>(),
         "task_type": "CAUSAL_LM",
     })
 }
@@ -154,19 +154,4 @@ pub(super) fn describe(adapter: &Adapter, usual: &LoraLayer) -> Value {
 fn alpha(layer: &LoraLayer) -> Value {
     let alpha = f64::from(layer.scale()) * layer.rank() as f64;
     if alpha == alpha as i64 as f64 { (alpha as i64).into() } else { alpha.into() }
-}
-
-/// Names such as `q_proj` if every block has the same ones, or else the whole names.
-fn target_modules(adapter: &Adapter) -> Vec<&str> {
-    let mut counts = BTreeMap::<&str, usize>::new();
-    for module in adapter.layers.keys() {
-        *counts.entry(module.rsplit('.').next().unwrap_or(module)).or_default() += 1;
-    }
-    let is_in_first_block = |module: &&String| module.contains(".0.");
-    let starts_at_0 = adapter.layers.keys().filter(is_in_first_block).count() == counts.len();
-    if starts_at_0 && counts.values().min() == counts.values().max() {
-        counts.into_keys().collect()
-    } else {
-        adapter.layers.keys().map(String::as_str).collect()
-    }
 }

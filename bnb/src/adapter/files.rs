@@ -84,16 +84,20 @@ impl Adapter {
         }
         fs::create_dir_all(dir).map_err(Error::io(dir))?;
         let config = format!("{:#}\n", config::describe(self, first));
-        if !fs::read(&config_path).is_ok_and(|old| old == config.as_bytes()) {
-            if path.exists() {
-                fs::remove_file(&path).map_err(Error::io(&path))?;
-            }
-            replace_file(&config_path, |file| {
-                file.write_all(config.as_bytes()).map_err(Error::io(&config_path))
-            })?;
-        }
         write_tensor_file(&path, Metadata::new(), specs, |writer| {
-            matrices.iter().try_for_each(|(name, bytes)| writer.append(name, bytes))
+            matrices.iter().try_for_each(|(name, bytes)| writer.append(name, bytes))?;
+            if fs::read(&config_path).is_ok_and(|old| old == config.as_bytes()) {
+                return Ok(());
+            }
+            // Old weights must not meet a new config, but go only now that all else is written.
+            replace_file(&config_path, |file| {
+                file.write_all(config.as_bytes()).map_err(Error::io(&config_path))?;
+                if path.exists() {
+                    fs::remove_file(&path).map_err(Error::io(&path))
+                } else {
+                    Ok(())
+                }
+            })
         })
     }
 }

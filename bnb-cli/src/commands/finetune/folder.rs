@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use bnb::adapter::Adapter;
 use bnb::optim::{Extras, SavedState};
 use chrono::{DateTime, FixedOffset};
 use serde::{Deserialize, Serialize};
@@ -34,11 +35,18 @@ pub struct Record {
     /// In RFC 3339. A chat template that writes the date must write the same one after a resume.
     started: String,
     pub step: usize,
+    /// The total, on which the learning rate's schedule depends.
+    pub steps: usize,
 }
 
 impl Record {
-    pub fn new(identity: Identity, started: DateTime<FixedOffset>, step: usize) -> Self {
-        Self { identity, started: started.to_rfc3339(), step }
+    pub fn new(
+        identity: Identity,
+        started: DateTime<FixedOffset>,
+        step: usize,
+        steps: usize,
+    ) -> Self {
+        Self { identity, started: started.to_rfc3339(), step, steps }
     }
 
     pub fn started(&self) -> Result<DateTime<FixedOffset>> {
@@ -113,12 +121,17 @@ impl Folder {
 
     /// The state goes first and holds the adapter too, so a kill between the files loses nothing.
     pub fn save(&self, training: &Training, record: &Record) -> Result<()> {
+        Ok(self.save_state(training, record)?.save(&self.path)?)
+    }
+
+    /// Leaves the folder's adapter as it is, and returns the one that the state holds.
+    pub fn save_state(&self, training: &Training, record: &Record) -> Result<Adapter> {
         let adapter = training.adapter()?;
         let mut extras = Extras::new();
         extras.insert_text(VERSION_KEY, VERSION);
         extras.insert_text(RECORD_KEY, serde_json::to_string(record)?);
         training.save(&self.path.join(STATE_FILE), &adapter, extras)?;
-        Ok(adapter.save(&self.path)?)
+        Ok(adapter)
     }
 }
 

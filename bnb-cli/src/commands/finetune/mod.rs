@@ -46,7 +46,7 @@ pub struct Args {
     /// adam, adamw, ademamix, lion, sgd, rmsprop, adagrad, lamb or lars, alone or with 8bit
     #[arg(long, value_name = "NAME", default_value = "adamw8bit", value_parser = optimizer)]
     optimizer: (String, Group),
-    /// The steps in all, counting those before a resume [default: one pass over the data]
+    /// The steps in all, counting those before a resume [default: as saved, or one pass over the data]
     #[arg(long, value_name = "N")]
     steps: Option<NonZeroUsize>,
     /// The most tokens in an example [default: 256 for plain text, 1024 for JSON Lines]
@@ -140,7 +140,9 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         lr: args.lr.unwrap_or(default_learning_rate(group)),
         seed: args.seed,
     };
-    let steps = args.steps.map_or(examples.len().div_ceil(settings.batch), NonZeroUsize::get);
+    let planned = saved.as_ref().map(|(_, record)| record.steps);
+    let steps = args.steps.map(NonZeroUsize::get).or(planned);
+    let steps = steps.unwrap_or(examples.len().div_ceil(settings.batch));
     let plan = Plan { steps, batch: settings.batch, seed: settings.seed, peak_rate: settings.lr };
     let identity =
         Identity { settings, model: model_digest, data: identity::data_digest(&examples) };
@@ -154,17 +156,23 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         record.identity.check(&identity).with_context(cannot_resume)?;
         let done = record.step;
         ensure!(done <= steps, "{}: it has taken {done} steps, more than --steps", cannot_resume());
+        if record.steps != steps {
+            output::note(format_args!(
+                "The learning rate now falls over {steps} steps, not {}",
+                record.steps
+            ));
+        }
     }
     let resumed = saved.as_ref().map(|(state, record)| (state, record.step));
     let mut training = Training::new(model.decoder, &model.device, adapter, *group, resumed)?;
     drop(saved);
-    let record = |step| Record::new(identity.clone(), chat.now, step);
+    let record = |step| Record::new(identity.clone(), chat.now, step, steps);
 
     let interrupt = Interrupt::catch()?;
     let resumed_from = training.step();
     if args.force {
         // From here on, --resume must find this run and not the one that it replaces.
-        folder.save(&training, &record(0))?;
+        folder.save_state(&training, &record(0))?;
     }
     output::note(format_args!(
         "Training {} parameters over {} weights on {} examples, from step {resumed_from} to {steps}",
@@ -192,7 +200,8 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     }
     let speed = meter.finish();
     if last_save < steps {
-        bail!("interrupted, and saved after step {last_save} of {steps}; continue with --resume");
+        let advice = if args.force { "--resume in place of --force" } else { "--resume" };
+        bail!("interrupted, and saved after step {last_save} of {steps}; continue with {advice}");
     }
 
     if shared.json {
