@@ -1,4 +1,5 @@
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use crate::{Buffer, DType, DeviceId, Error, Operation, Result, View, ViewMut};
 
@@ -54,6 +55,26 @@ pub trait Backend: Send + Sync + fmt::Debug {
     /// `len` elements with unspecified values.
     fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
         Buffer::host(dtype, len)
+    }
+
+    /// The same in memory that may move to the host when the device is full. A backend with no
+    /// such memory gives the ordinary kind; [`Buffer::is_paged`] tells which.
+    fn allocate_paged(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        self.allocate(dtype, len)
+    }
+
+    /// Starts moving a paged buffer to the device, ahead of its use. Others are left alone.
+    fn prefetch(&self, _buffer: &Buffer, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    /// How long the device takes over what `work` starts on `stream`.
+    fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.synchronize(stream)?;
+        let start = Instant::now();
+        work()?;
+        self.synchronize(stream)?;
+        Ok(start.elapsed())
     }
 
     /// Copies bytes between two views of one size, each on the host or on this device, after the

@@ -31,6 +31,9 @@ pub enum Error {
 
     #[error("device {device} is not available: {reason}")]
     Unavailable { device: String, reason: String },
+
+    #[error("{device} failed: {reason}")]
+    Driver { device: DeviceId, reason: String },
 }
 
 impl Error {

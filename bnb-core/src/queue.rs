@@ -86,6 +86,11 @@ impl Queue {
         Ok(values)
     }
 
+    /// Starts moving a paged buffer to the device, ahead of its use.
+    pub fn prefetch(&self, buffer: &Buffer) -> Result<()> {
+        self.backend.prefetch(buffer, self.stream)
+    }
+
     /// Waits for everything that was started.
     pub fn synchronize(&self) -> Result<()> {
         self.backend.synchronize(self.stream)

@@ -19,12 +19,16 @@ pub unsafe trait Memory: Send + Sync {
     fn byte_len(&self) -> usize;
     /// Where they are.
     fn device(&self) -> DeviceId;
+    /// Whether the driver may move them to the host.
+    fn is_paged(&self) -> bool {
+        false
+    }
 }
 
 /// Elements that we own, on some device. A [`Backend`](crate::Backend) allocates them.
 pub struct Buffer {
     span: Span,
-    _owner: Box<dyn Memory>,
+    owner: Box<dyn Memory>,
 }
 
 impl Buffer {
@@ -39,7 +43,7 @@ impl Buffer {
         if memory.byte_len() < bytes {
             return Err(Error::OutOfMemory { device: memory.device(), bytes });
         }
-        Ok(Self { span: Span::new(memory.as_ptr(), len, dtype, memory.device())?, _owner: memory })
+        Ok(Self { span: Span::new(memory.as_ptr(), len, dtype, memory.device())?, owner: memory })
     }
 
     /// `len` zeros on the host, aligned to a cache line.
@@ -65,6 +69,11 @@ impl Buffer {
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
         self.span.len == 0
+    }
+
+    /// Whether it is in [paged memory](crate::Backend::allocate_paged).
+    pub fn is_paged(&self) -> bool {
+        self.owner.is_paged()
     }
 
     /// The type of the elements.

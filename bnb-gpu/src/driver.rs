@@ -1,0 +1,93 @@
+use std::fmt;
+use std::time::Duration;
+
+use bnb_core::{DeviceId, Result, Stream};
+
+use crate::Kernel;
+
+/// What a driver says about one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Which device it is.
+    pub id: DeviceId,
+    /// Its model, architecture and memory, for people.
+    pub description: String,
+    /// Its multiprocessors, compute units or Xe cores.
+    pub compute_units: u32,
+    /// Whether its module has the kernels that [need matrix units](Kernel::needs_matrix_units).
+    pub matrix_units: bool,
+}
+
+impl DeviceInfo {
+    /// A device without matrix units.
+    pub fn new(id: DeviceId, description: String, compute_units: u32) -> Self {
+        Self { id, description, compute_units, matrix_units: false }
+    }
+}
+
+/// Where an allocation lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// On the device.
+    Device,
+    /// In managed memory, which the driver moves to the host when the device is full.
+    Managed,
+}
+
+/// One open device with the kernels loaded: all that differs between vendors on the host.
+///
+/// Any thread may call any method. No size is ever 0.
+///
+/// # Safety
+/// Each method must do what it says, touch no other memory, and keep the order of a stream's work.
+pub unsafe trait Driver: Send + Sync + fmt::Debug {
+    /// The device.
+    fn info(&self) -> &DeviceInfo;
+
+    /// The address of `bytes` new bytes, aligned to at least 64.
+    fn allocate(&self, bytes: usize, kind: MemoryKind) -> Result<u64>;
+
+    /// Waits for the work on every stream, then frees an allocation.
+    ///
+    /// # Safety
+    /// `address` came from [`allocate`](Self::allocate), and is not used again.
+    unsafe fn free(&self, address: u64) -> Result<()>;
+
+    /// Copies to the device after the work on `stream`, and waits for that.
+    ///
+    /// # Safety
+    /// `target` addresses as many bytes on the device, which the caller may write.
+    unsafe fn upload(&self, source: &[u8], target: u64, stream: Stream) -> Result<()>;
+
+    /// Copies to the host after the work on `stream`, and waits for that.
+    ///
+    /// # Safety
+    /// `source` addresses as many bytes on the device.
+    unsafe fn download(&self, source: u64, target: &mut [u8], stream: Stream) -> Result<()>;
+
+    /// Starts a copy within the device.
+    ///
+    /// # Safety
+    /// Both addresses have `bytes` bytes on the device, and they do not overlap.
+    unsafe fn copy(&self, source: u64, target: u64, bytes: usize, stream: Stream) -> Result<()>;
+
+    /// Starts moving managed memory to the device, if the device can do that.
+    ///
+    /// # Safety
+    /// The range lies in one allocation of [`MemoryKind::Managed`].
+    unsafe fn prefetch(&self, address: u64, bytes: usize, stream: Stream) -> Result<()>;
+
+    /// Starts `blocks` blocks of [`THREADS`](crate::THREADS) threads, in one dimension and with no
+    /// dynamic shared memory. `arguments` is the kernel's one parameter, a struct aligned to 8.
+    ///
+    /// # Safety
+    /// The arguments are a plan's, for memory that is valid on the device.
+    unsafe fn launch(&self, kernel: Kernel, blocks: u32, arguments: &[u8], stream: Stream) -> Result<()>;
+
+    /// Waits for the work on `stream`, and reports any failure of it.
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// How long the device takes over what `work` starts on `stream`, by its own events.
+    fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration>;
+}

@@ -1,0 +1,1 @@
+//! The bnb-rs backend for Intel GPUs.
