@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::cargo;
 
@@ -26,5 +26,10 @@ pub fn run(options: &Options) -> Result<()> {
     let mut bench = cargo::command();
     bench.args(["run", "--release", "--manifest-path", "bench/Cargo.toml"]);
     bench.args(["--config", "bench/.cargo/config.toml", "--"]).args(&options.arguments);
-    cargo::run(&mut bench, "the benchmark failed (its peer needs cmake, C++ and libclang to build)")
+    let status = bench.status().context("cannot start cargo")?;
+    ensure!(
+        status.success(),
+        "the benchmark failed (its peer needs cmake, C++ and libclang to build)"
+    );
+    Ok(())
 }

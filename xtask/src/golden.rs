@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::cargo;
+use crate::{cargo, process};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -19,9 +19,9 @@ pub fn run(options: &Options) -> Result<()> {
     };
     let mut reference = cargo::command();
     reference.args(["test", "--package", "bnb-conformance", "--lib", "golden::"]);
-    cargo::run(reference.env("INSTA_UPDATE", update), failure)?;
+    process::run(reference.env("INSTA_UPDATE", update), failure)?;
 
     let mut cpu = cargo::command();
     cpu.args(["test", "--package", "bnb-cpu", "--test", "kernels", "conformance::"]);
-    cargo::run(&mut cpu, "the CPU kernels do not pass the conformance cases")
+    process::run(&mut cpu, "the CPU kernels do not pass the conformance cases")
 }
