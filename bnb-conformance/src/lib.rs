@@ -27,5 +27,20 @@ pub use report::{CaseResult, Outcome, Report};
 
 /// Runs every case on `backend`.
 pub fn run(backend: Arc<dyn Backend>) -> Report {
-    Report { cases: cases().iter().map(|case| case.run(&backend)).collect() }
+    run_selected(backend, |_| true)
+}
+
+/// Runs the cases that `select` accepts. It is asked about each one just before that would run.
+///
+/// ```
+/// # use std::sync::Arc;
+/// let report = bnb_conformance::run_selected(Arc::new(bnb_core::Reference), |case| {
+///     case.operation() == "quantize_4bit"
+/// });
+/// assert!(report.passed() > 0);
+/// assert!(report.cases.iter().all(|case| case.operation == "quantize_4bit"));
+/// ```
+pub fn run_selected(backend: Arc<dyn Backend>, mut select: impl FnMut(&Case) -> bool) -> Report {
+    let results = cases().into_iter().filter(|case| select(case)).map(|case| case.run(&backend));
+    Report { cases: results.collect() }
 }

@@ -25,7 +25,7 @@ pub struct CaseResult {
     pub digest: u64,
 }
 
-/// The results of all cases on one backend. It prints as its failures and the counts.
+/// The results of the cases run on one backend. It prints as its failures and the counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
