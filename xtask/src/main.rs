@@ -1,11 +1,15 @@
 //! Project tasks, run as `cargo xtask TASK`.
 
 mod bench;
+mod build_all;
 mod cargo;
+mod conformance;
 mod golden;
 mod install;
 mod kernels;
 mod process;
+mod suites;
+mod table;
 mod vendor;
 
 use anyhow::Result;
@@ -15,6 +19,12 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build the library and the program with no backend, each alone and all together
+    BuildAll(build_all::Options),
+    /// Run every suite, installing the tools that it needs
+    Test(suites::Options),
+    /// Run the conformance cases on every backend, the GPUs' under stand-in drivers
+    Conformance(conformance::Options),
     /// Install the tools that the other tasks need, at pinned versions
     Tools(vendor::Filter),
     /// Rebuild the files that are generated from the GPU kernel source
@@ -29,6 +39,9 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::BuildAll(options) => build_all::run(&options),
+        Task::Test(options) => suites::run(&options),
+        Task::Conformance(options) => conformance::run(&options),
         Task::Tools(filter) => filter.equipped().map(drop),
         Task::Kernels(options) => kernels::run(&options),
         Task::Compilers(filter) => kernels::compilers(&filter),
