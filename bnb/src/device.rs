@@ -6,6 +6,7 @@ use bnb_core::{Backend, Buffer, DeviceId, Element, Error, Queue, Result, View, V
 use bnb_cpu::Executor;
 
 use crate::discovery::{self, DeviceOptions};
+use crate::staging::Staging;
 
 /// Where tensors live and operations run. Clones share threads and scratch memory.
 #[derive(Clone)]
@@ -15,7 +16,14 @@ struct Shared {
     backend: Arc<dyn Backend>,
     host: discovery::Host,
     /// One for each call that has ever been in flight at once, so that callers never wait.
-    idle: Mutex<Vec<Queue>>,
+    idle: Mutex<Vec<Lane>>,
+}
+
+/// What one call needs for itself.
+struct Lane {
+    queue: Queue,
+    input: Staging,
+    output: Staging,
 }
 
 impl Device {
@@ -26,6 +34,8 @@ impl Device {
     }
 
     /// Opens the device that `options` ask for, or says why it cannot be used.
+    ///
+    /// A GPU's kernels are first compared with the reference, and one that fails is refused.
     pub fn open(options: &DeviceOptions) -> Result<Self> {
         let (backend, host) = discovery::open(options)?;
         Ok(Self::assemble(backend, host))
@@ -69,16 +79,26 @@ impl Device {
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Queue>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<Lane>> {
         self.0.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn with_queue<R>(&self, work: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
+    fn with_lane<R>(&self, work: impl FnOnce(&mut Lane) -> Result<R>) -> Result<R> {
         let idle = self.idle().pop();
-        let mut queue = idle.unwrap_or_else(|| Queue::new(Arc::clone(&self.0.backend)));
-        let result = work(&mut queue);
-        self.idle().push(queue);
+        let mut lane = idle.unwrap_or_else(|| Lane {
+            queue: Queue::new(Arc::clone(&self.0.backend)),
+            input: Staging::default(),
+            output: Staging::default(),
+        });
+        let result = work(&mut lane);
+        lane.input.trim();
+        lane.output.trim();
+        self.idle().push(lane);
         result
+    }
+
+    pub(crate) fn with_queue<R>(&self, work: impl FnOnce(&mut Queue) -> Result<R>) -> Result<R> {
+        self.with_lane(|lane| work(&mut lane.queue))
     }
 
     pub(crate) fn allocate<T: Element>(&self, len: usize) -> Result<Buffer> {
@@ -100,14 +120,39 @@ impl Device {
         output: &mut [O],
         work: impl FnOnce(&mut Queue, View<'_>, ViewMut<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.with_queue(|queue| {
+        self.stage(input, output, false, work)
+    }
+
+    /// As [`staged`](Self::staged), for `work` that reads `values` as well as writing them.
+    pub(crate) fn staged_update<I: Element, O: Element>(
+        &self,
+        input: &[I],
+        values: &mut [O],
+        work: impl FnOnce(&mut Queue, View<'_>, ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.stage(input, values, true, work)
+    }
+
+    fn stage<I: Element, O: Element>(
+        &self,
+        input: &[I],
+        output: &mut [O],
+        reads_output: bool,
+        work: impl FnOnce(&mut Queue, View<'_>, ViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.with_lane(|lane| {
+            let queue = &mut lane.queue;
             if self.id() == DeviceId::CPU {
                 return work(queue, View::new(input), ViewMut::new(output));
             }
-            let (input, mut result) =
-                (queue.upload(input)?, queue.allocate(O::DTYPE, output.len())?);
-            work(queue, input.view(), result.view_mut())?;
-            queue.copy(result.view(), ViewMut::new(output))
+            let mut argument = lane.input.room_for(queue, input)?;
+            let mut result = lane.output.room_for(queue, output)?;
+            queue.copy(View::new(input), argument.reborrow())?;
+            if reads_output {
+                queue.copy(View::new(output), result.reborrow())?;
+            }
+            work(queue, argument.as_view(), result.reborrow())?;
+            queue.copy(result.as_view(), ViewMut::new(output))
         })
     }
 }

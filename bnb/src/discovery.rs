@@ -6,6 +6,8 @@ use bnb_core::{Backend, DeviceId, DeviceKind, Error, Result};
 #[cfg(feature = "cpu")]
 use bnb_cpu::{CpuBackend, Executor, KernelSet, ThreadPool};
 
+use crate::vendor::{self, Vendor};
+
 /// More than any machine has cores, and few enough to start.
 const MAX_THREADS: usize = 4096;
 
@@ -41,7 +43,8 @@ pub struct BackendStatus {
     pub kind: DeviceKind,
     /// Whether this build includes it.
     pub compiled: bool,
-    /// Its devices, each with a description, or why there are none.
+    /// Its devices, each with a description, or why there are none. A listed GPU may still fail
+    /// the check that [`Device::open`](crate::Device::open) runs.
     pub devices: Result<Vec<(DeviceId, String)>>,
 }
 
@@ -54,14 +57,19 @@ pub fn backends() -> Vec<BackendStatus> {
             BackendStatus { kind, compiled: true, devices }
         }
         _ => {
-            BackendStatus { kind, compiled: false, devices: Err(not_compiled(kind.name().into())) }
+            let vendor = Vendor::of(kind);
+            let devices = vendor.ok_or_else(|| not_compiled(kind, kind.name()));
+            let devices = devices.and_then(|vendor| (vendor.devices)());
+            BackendStatus { kind, compiled: vendor.is_some(), devices }
         }
     };
     DeviceKind::ALL.iter().map(status).collect()
 }
 
-fn not_compiled(device: String) -> Error {
-    Error::Unavailable { device, reason: "this build has no backend for it".into() }
+fn not_compiled(kind: DeviceKind, device: impl ToString) -> Error {
+    let reason =
+        format!("this build has no backend for it; build with `--features {}`", kind.name());
+    Error::Unavailable { device: device.to_string(), reason }
 }
 
 pub(crate) fn open(options: &DeviceOptions) -> Result<(Arc<dyn Backend>, Host)> {
@@ -71,13 +79,35 @@ pub(crate) fn open(options: &DeviceOptions) -> Result<(Arc<dyn Backend>, Host)> 
     let choice = choice.as_deref().unwrap_or("auto");
     let _span = tracing::debug_span!("open_device", choice).entered();
     let host = Host::new(options.threads)?;
-    let id = if choice.eq_ignore_ascii_case("auto") { DeviceId::CPU } else { choice.parse()? };
-    let backend = match id.kind {
-        DeviceKind::Cpu => host.backend(),
-        _ => return Err(not_compiled(id.to_string())),
+    let backend = if choice.eq_ignore_ascii_case("auto") {
+        automatic(&host)
+    } else {
+        named(choice.parse()?, &host)?
     };
-    tracing::debug!(device = %id, backend = backend.description(), "chose a backend");
+    let device = backend.device();
+    tracing::debug!(%device, backend = backend.description(), "chose a backend");
     Ok((backend, host))
+}
+
+fn automatic(host: &Host) -> Arc<dyn Backend> {
+    let gpu = vendor::first_usable(vendor::COMPILED);
+    let is_fallback = gpu.is_none() && !vendor::COMPILED.is_empty();
+    let why = if is_fallback { ", as no GPU is usable" } else { "" };
+    let backend = gpu.unwrap_or_else(|| host.backend());
+    tracing::info!("Using {} ({}){why}", backend.device(), backend.description());
+    backend
+}
+
+fn named(id: DeviceId, host: &Host) -> Result<Arc<dyn Backend>> {
+    if id.kind == DeviceKind::Cpu {
+        return Ok(host.backend());
+    }
+    let vendor = Vendor::of(id.kind).ok_or_else(|| not_compiled(id.kind, id))?;
+    (vendor.open)(id.index).map_err(|error| match error {
+        // A missing driver is reported for the whole backend; name what the user asked for.
+        Error::Unavailable { reason, .. } => Error::Unavailable { device: id.to_string(), reason },
+        error => error,
+    })
 }
 
 /// The host's backend and threads, which every device has beside it.

@@ -15,7 +15,9 @@
 //! ```
 //!
 //! The default feature `cpu` adds the SIMD kernels and their threads. Without it the host runs a
-//! slow scalar reference.
+//! slow scalar reference. The features `cuda`, `rocm` and `xpu` add GPUs, which [`Device::open`]
+//! finds at run time. What a user should know, such as a GPU that was passed over or a slower
+//! kernel that had to stand in, is a `tracing` warning.
 
 pub mod adapter;
 pub mod checkpoint;
@@ -25,7 +27,9 @@ mod discovery;
 mod embedding;
 mod linear;
 pub mod optim;
+mod staging;
 mod tensor;
+mod vendor;
 mod weight;
 
 pub use bnb_core::{

@@ -19,6 +19,7 @@ pub enum StateWidth {
 ///
 /// It parses from a name such as `adamw8bit`: one of `adam`, `adamw`, `ademamix`, `lion`, `sgd`,
 /// `rmsprop`, `adagrad`, `lamb` and `lars`, then `8bit`, `32bit` or nothing, which means 32 bits.
+/// A leading `paged_` turns on [`paged`](Self::paged).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Group {
@@ -30,12 +31,15 @@ pub struct Group {
     pub min_8bit_size: usize,
     /// A seed that turns on stochastic rounding of `f16` and `bf16` parameters.
     pub stochastic_rounding: Option<u64>,
+    /// Whether parameters of at least 100,000 elements keep their state in memory that moves to the
+    /// host when the GPU is full. It changes no result. A CPU warns and runs unpaged.
+    pub paged: bool,
 }
 
 impl Group {
-    /// A `min_8bit_size` of 4096, and rounding to nearest.
+    /// A `min_8bit_size` of 4096, rounding to nearest and no paging.
     pub fn new(config: OptimizerConfig, width: StateWidth) -> Self {
-        Self { config, width, min_8bit_size: 4096, stochastic_rounding: None }
+        Self { config, width, min_8bit_size: 4096, stochastic_rounding: None, paged: false }
     }
 
     /// Sets the step size.
@@ -48,6 +52,12 @@ impl Group {
     #[must_use]
     pub fn with_min_8bit_size(self, min_8bit_size: usize) -> Self {
         Self { min_8bit_size, ..self }
+    }
+
+    /// Sets whether large state is [`paged`](Self::paged).
+    #[must_use]
+    pub fn with_paged(self, paged: bool) -> Self {
+        Self { paged, ..self }
     }
 
     /// Rounds 16-bit parameters up or down at random, so that small updates survive on average.
@@ -80,14 +90,16 @@ impl FromStr for Group {
     /// Ignores case, `_` and `-`, so that `AdamW8bit` and `adamw_8bit` work too.
     fn from_str(name: &str) -> Result<Self> {
         let plain = name.to_ascii_lowercase().replace(['_', '-'], "");
+        let (plain, paged) =
+            plain.strip_prefix("paged").map_or((&*plain, false), |rest| (rest, true));
         let (rule, width) = match plain.strip_suffix("8bit") {
             Some(rule) => (rule, StateWidth::Bits8),
-            None => (plain.strip_suffix("32bit").unwrap_or(&plain), StateWidth::Bits32),
+            None => (plain.strip_suffix("32bit").unwrap_or(plain), StateWidth::Bits32),
         };
         let preset = presets().into_iter().find(|(known, _)| *known == rule);
-        preset.map(|(_, config)| Self::new(config, width)).ok_or_else(|| {
+        preset.map(|(_, config)| Self::new(config, width).with_paged(paged)).ok_or_else(|| {
             let known = presets().map(|(known, _)| known).join(", ");
-            let reason = format!("{name:?} is not one of {known}, alone or with 8bit or 32bit");
+            let reason = format!("{name:?} is not one of {known}, alone or with paged_ before it or 8bit or 32bit after");
             Error::invalid("optimizer", reason)
         })
     }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
+use bnb_core::Operation;
 use bnb_core::optimizer::StochasticRounding;
-use bnb_core::{Operation, Queue, View, ViewMut};
 
 use super::group::rule_name;
 use super::state::ParameterState;
 use super::{Group, OptimizerConfig, StateWidth};
 use crate::tensor::element_count;
-use crate::{Device, DeviceId, Error, Float, Result};
+use crate::{DType, Device, Error, Float, Result};
 
 /// Keeps the state of named parameters on a device, and updates values that the caller keeps.
 ///
@@ -40,6 +40,11 @@ impl Optimizer {
     /// Checks a group's settings and returns its index, which counts from 0.
     pub fn add_group(&mut self, group: Group) -> Result<usize> {
         group.config.validate()?;
+        let is_first_paged = group.paged && !self.groups.iter().any(|group| group.paged);
+        if is_first_paged && !self.device.backend().allocate_paged(DType::U8, 1)?.is_paged() {
+            let device = self.device.id();
+            tracing::warn!("{device} has no paged memory, so the optimizer runs unpaged");
+        }
         self.groups.push(group);
         Ok(self.groups.len() - 1)
     }
@@ -59,13 +64,14 @@ impl Optimizer {
         shape: &[usize],
         width: StateWidth,
     ) -> Result<()> {
-        let config = self.group(group)?.config;
+        let Group { config, paged, .. } = *self.group(group)?;
         if self.parameters.contains_key(name) {
             return Err(parameter_error(name, "has been added already"));
         }
         let (len, rule) = (element_count(shape)?, rule_name(&config)?);
-        let state =
-            self.device.with_queue(|queue| ParameterState::new(queue, &config, shape, width))?;
+        let state = self
+            .device
+            .with_queue(|queue| ParameterState::new(queue, &config, shape, width, paged))?;
         self.parameters.insert(name.to_owned(), Parameter { group, len, rule, steps: 0, state });
         Ok(())
     }
@@ -106,6 +112,12 @@ impl Optimizer {
         tensors.map(|tensor| tensor.buffer.view().byte_len()).sum()
     }
 
+    /// How many of those bytes are [paged](Group::paged).
+    pub fn paged_bytes(&self) -> usize {
+        let states = self.parameters.values().map(|parameter| &parameter.state);
+        states.flat_map(ParameterState::paged_buffers).map(|buffer| buffer.view().byte_len()).sum()
+    }
+
     /// Takes one step for the parameter `name`. Each parameter counts its own steps.
     ///
     /// On the host it works in place. Elsewhere both slices are copied to the device, and `values`
@@ -131,18 +143,11 @@ impl Optimizer {
         let rounding = group
             .stochastic_rounding
             .map(|seed| StochasticRounding::new(seed_for(seed, name), step.get()));
-        let mut run = |queue: &mut Queue, values: ViewMut<'_>, gradient: View<'_>| {
+        self.device.staged_update(gradient, values, |queue, gradient, values| {
+            state.paged_buffers().try_for_each(|buffer| queue.prefetch(buffer))?;
             let (states, norm) = state.arguments()?;
             let states = states.into_iter().flatten();
             queue.run(Operation::optimizer_step(update, values, gradient, states, norm, rounding)?)
-        };
-        self.device.with_queue(|queue| {
-            if self.device.id() == DeviceId::CPU {
-                return run(queue, ViewMut::new(values), View::new(gradient));
-            }
-            let (mut staged, gradient) = (queue.upload(values)?, queue.upload(gradient)?);
-            run(queue, staged.view_mut(), gradient.view())?;
-            queue.copy(staged.view(), ViewMut::new(values))
         })?;
         *steps = step.get();
         Ok(())

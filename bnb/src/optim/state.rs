@@ -11,6 +11,9 @@ use crate::{DType, Result};
 /// How many bytes move between the host and a device at a time.
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
 
+/// As in bitsandbytes, the state of a smaller parameter is never paged.
+const MIN_PAGED_ELEMENTS: usize = 100_000;
+
 /// What a tensor holds, which decides the values that it may have.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
@@ -30,15 +33,20 @@ pub(super) struct StateTensor {
 }
 
 impl StateTensor {
-    /// All state is allocated here, once: loading fills the same buffers.
+    /// All state is allocated here, once: loading fills the same buffers, so they stay paged.
     fn zeros(
         queue: &Queue,
         key: &'static str,
         role: Role,
         dtype: DType,
         shape: Vec<usize>,
+        paged: bool,
     ) -> Result<Self> {
-        let mut buffer = queue.allocate(dtype, element_count(&shape)?)?;
+        let len = element_count(&shape)?;
+        let mut buffer = match role {
+            Role::Values(_) if paged => queue.backend().allocate_paged(dtype, len)?,
+            _ => queue.allocate(dtype, len)?,
+        };
         let mut rest = buffer.view_mut().cast(DType::U8)?;
         let zeros = vec![0u8; rest.len().min(CHUNK_BYTES)];
         while !rest.is_empty() {
@@ -67,13 +75,15 @@ impl Stack {
         moments: &[Moment],
         shape: &[usize],
         width: StateWidth,
+        paged: bool,
     ) -> Result<Self> {
         let (rows, moment) = (moments.len(), moments[0]);
         let stacked = |shape: &[usize]| match rows {
             1 => shape.to_vec(),
             _ => [&[rows], shape].concat(),
         };
-        let zeros = |key, role, dtype, shape| StateTensor::zeros(queue, key, role, dtype, shape);
+        let zeros =
+            |key, role, dtype, shape| StateTensor::zeros(queue, key, role, dtype, shape, paged);
         let (dtype, blockwise) = match width {
             StateWidth::Bits32 => (DType::F32, None),
             StateWidth::Bits8 => {
@@ -104,13 +114,16 @@ impl ParameterState {
         config: &OptimizerConfig,
         shape: &[usize],
         width: StateWidth,
+        paged: bool,
     ) -> Result<Self> {
+        let paged = paged && element_count(shape)? >= MIN_PAGED_ELEMENTS;
         let keys = [["state1", "absmax1", "qmap1"], ["state2", "absmax2", "qmap2"]];
         let stacks = std::iter::zip(keys, config.algorithm.moments().chunk_by(|a, b| a == b))
-            .map(|(keys, moments)| Stack::new(queue, keys, moments, shape, width))
+            .map(|(keys, moments)| Stack::new(queue, keys, moments, shape, width, paged))
             .collect::<Result<_>>()?;
-        let norm =
-            |_| StateTensor::zeros(queue, "unorm_vec", Role::UpdateNorm, DType::F32, vec![1]);
+        let norm = |_| {
+            StateTensor::zeros(queue, "unorm_vec", Role::UpdateNorm, DType::F32, vec![1], false)
+        };
         Ok(Self { stacks, update_norm: config.max_update_norm.map(norm).transpose()? })
     }
 
@@ -120,6 +133,10 @@ impl ParameterState {
             .iter()
             .flat_map(|stack| [&stack.values].into_iter().chain(stack.blockwise.iter().flatten()))
             .chain(&self.update_norm)
+    }
+
+    pub fn paged_buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.tensors().map(|tensor| &tensor.buffer).filter(|buffer| buffer.is_paged())
     }
 
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut StateTensor> {

@@ -1,19 +1,48 @@
 //! A backend whose memory the host may only copy, as a GPU's is.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bnb::{Backend, DType, Device, DeviceId, Result};
 use bnb_core::ops::{Op, State};
 use bnb_core::{Buffer, Memory, Operation, Reference, Stream, View, ViewMut};
 
 pub fn device() -> Device {
-    Device::from_backend(Arc::new(Remote))
+    Device::from_backend(Arc::new(Remote::default()))
 }
 
-#[derive(Debug)]
-struct Remote;
+#[derive(Debug, Default)]
+pub struct Remote(Mutex<Vec<Call>>);
 
-struct RemoteMemory(Buffer);
+#[derive(Debug, PartialEq)]
+pub enum Call {
+    Allocate,
+    /// With the number of elements.
+    Prefetch(usize),
+    Launch,
+}
+
+impl Remote {
+    /// What it was asked to do since the last time.
+    pub fn take_calls(&self) -> Vec<Call> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+
+    fn record(&self, call: Call) {
+        self.0.lock().unwrap().push(call);
+    }
+
+    fn buffer(&self, dtype: DType, len: usize, is_paged: bool) -> Result<Buffer> {
+        self.record(Call::Allocate);
+        Buffer::new(dtype, len, |bytes| {
+            let mut memory = Buffer::host(DType::U8, bytes)?;
+            // A device does not clear what it allocates.
+            memory.view_mut().into_slice::<u8>()?.fill(0x7f);
+            Ok(RemoteMemory(memory, is_paged))
+        })
+    }
+}
+
+struct RemoteMemory(Buffer, bool);
 
 // SAFETY: the buffer owns these bytes, and nothing else uses it.
 unsafe impl Memory for RemoteMemory {
@@ -24,7 +53,10 @@ unsafe impl Memory for RemoteMemory {
         self.0.len()
     }
     fn device(&self) -> DeviceId {
-        Remote.device()
+        Remote::default().device()
+    }
+    fn is_paged(&self) -> bool {
+        self.1
     }
 }
 
@@ -50,12 +82,16 @@ impl Backend for Remote {
     }
 
     fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
-        Buffer::new(dtype, len, |bytes| {
-            let mut memory = Buffer::host(DType::U8, bytes)?;
-            // A device does not clear what it allocates.
-            memory.view_mut().into_slice::<u8>()?.fill(0x7f);
-            Ok(RemoteMemory(memory))
-        })
+        self.buffer(dtype, len, false)
+    }
+
+    fn allocate_paged(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        self.buffer(dtype, len, true)
+    }
+
+    fn prefetch(&self, buffer: &Buffer, _: Stream) -> Result<()> {
+        self.record(Call::Prefetch(buffer.len()));
+        Ok(())
     }
 
     fn copy(&self, source: View<'_>, target: ViewMut<'_>, stream: Stream) -> Result<()> {
@@ -68,6 +104,7 @@ impl Backend for Remote {
         stream: Stream,
         workspace: ViewMut<'_>,
     ) -> Result<()> {
+        self.record(Call::Launch);
         let Op::OptimizerStep(op) = operation.into_op() else { panic!("only steps are expected") };
         let states = op.states.into_iter().flatten().map(|state| match state {
             State::Full(values) => State::Full(writable(values)),

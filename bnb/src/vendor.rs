@@ -1,0 +1,96 @@
+//! The GPU backends that the features put in this build.
+
+use std::sync::Arc;
+
+use bnb_core::{Backend, DeviceId, DeviceKind, Error, Result};
+
+pub(crate) struct Vendor {
+    kind: DeviceKind,
+    /// Each device with its description.
+    pub devices: fn() -> Result<Vec<(DeviceId, String)>>,
+    /// Opens a device by its index, and checks its kernels.
+    pub open: fn(u32) -> Result<Arc<dyn Backend>>,
+}
+
+#[cfg(any(feature = "cuda", feature = "rocm", feature = "xpu"))]
+macro_rules! vendor {
+    ($kind:ident, $backend:ident) => {
+        Vendor {
+            kind: DeviceKind::$kind,
+            devices: || {
+                Ok($backend::devices()?.into_iter().map(|gpu| (gpu.id, gpu.description)).collect())
+            },
+            open: |index| Ok(Arc::new($backend::open(index)?)),
+        }
+    };
+}
+
+/// In the order in which `auto` tries them.
+pub(crate) const COMPILED: &[Vendor] = &[
+    #[cfg(feature = "cuda")]
+    vendor!(Cuda, bnb_cuda),
+    #[cfg(feature = "rocm")]
+    vendor!(Rocm, bnb_rocm),
+    #[cfg(feature = "xpu")]
+    vendor!(Xpu, bnb_xpu),
+];
+
+impl Vendor {
+    pub fn of(kind: DeviceKind) -> Option<&'static Self> {
+        COMPILED.iter().find(|vendor| vendor.kind == kind)
+    }
+}
+
+/// The first GPU that opens. Each one before it is passed over with a warning.
+pub(crate) fn first_usable(vendors: &[Vendor]) -> Option<Arc<dyn Backend>> {
+    for vendor in vendors {
+        let devices = (vendor.devices)().inspect_err(|error| match error {
+            // Most machines lack most drivers.
+            Error::Unavailable { .. } => tracing::debug!("{error}"),
+            _ => tracing::warn!("passed over {}: {error}", vendor.kind.name()),
+        });
+        for (id, description) in devices.unwrap_or_default() {
+            match (vendor.open)(id.index) {
+                Ok(backend) => return Some(backend),
+                Err(Error::Unavailable { reason, .. }) => {
+                    tracing::warn!("passed over {id} ({description}): {reason}")
+                }
+                Err(error) => tracing::warn!("passed over {id} ({description}): {error}"),
+            }
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn unavailable<T>() -> Result<T> {
+        Err(Error::Unavailable { device: "gpu".into(), reason: "it is broken".into() })
+    }
+
+    fn two_devices() -> Result<Vec<(DeviceId, String)>> {
+        Ok([0, 1].map(|index| (DeviceId { kind: DeviceKind::Rocm, index }, String::new())).into())
+    }
+
+    #[test]
+    fn missing_drivers_and_refused_devices_are_passed_over() {
+        let kind = DeviceKind::Rocm;
+        let vendors = [
+            Vendor { kind, devices: unavailable, open: |_| panic!("it lists no device") },
+            Vendor { kind, devices: two_devices, open: |_| unavailable() },
+            Vendor {
+                kind,
+                devices: two_devices,
+                open: |index| match index {
+                    1 => Ok(Arc::new(bnb_core::Reference)),
+                    _ => unavailable(),
+                },
+            },
+            Vendor { kind, devices: || panic!("an earlier one works"), open: |_| unavailable() },
+        ];
+        assert!(first_usable(&vendors[..2]).is_none());
+        assert!(first_usable(&vendors).is_some());
+    }
+}
