@@ -5,6 +5,7 @@ mod commands;
 #[cfg(feature = "download")]
 mod hub;
 mod language_model;
+mod log;
 mod model;
 mod options;
 mod output;
@@ -29,6 +30,7 @@ struct Cli {
 fn main() -> ExitCode {
     // On wrong usage, clap exits with status 2.
     let cli = Cli::parse();
+    log::show_library_messages();
     match cli.command.run(&cli.shared) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,

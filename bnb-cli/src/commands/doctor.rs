@@ -1,6 +1,6 @@
 //! `bnb doctor`: what this build can compute on, and whether it computes correctly.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bnb::{BackendStatus, DeviceId};
 use bnb_conformance::Outcome;
 use serde::Serialize;
@@ -45,6 +45,8 @@ struct Backend {
 struct Device {
     name: String,
     description: String,
+    /// Why it cannot be opened.
+    error: Option<String>,
     self_test: Option<SelfTest>,
 }
 
@@ -60,46 +62,65 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let chosen = shared.device();
     let chosen_id = chosen.as_ref().ok().map(bnb::Device::id);
     let is_tested = |id| args.self_test && (!shared.names_a_device() || chosen_id == Some(id));
-    let backends = bnb::backends().into_iter().map(|status| examine(status, shared, is_tested));
+    let open = |id: DeviceId| match &chosen {
+        Ok(device) if device.id() == id => Ok(device.clone()),
+        _ => shared.open(Some(&id.to_string())),
+    };
+    let backends = bnb::backends().into_iter().map(|status| examine(status, open, is_tested));
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
         choice: match &chosen {
             Ok(device) => Choice::Device(device.description()),
             Err(error) => Choice::DeviceError(output::describe(error)),
         },
-        backends: backends.collect::<Result<_>>()?,
+        backends: backends.collect(),
     };
     let printed = if shared.json { output::json(&report) } else { print(&report) };
 
     // The verdict decides the exit status even if nobody reads the report.
     chosen?;
-    let devices = report.backends.iter().flat_map(|backend| &backend.devices);
-    let failed: usize = devices.flat_map(|device| &device.self_test).map(|test| test.failed).sum();
+    let devices = || report.backends.iter().flat_map(|backend| &backend.devices);
+    let failed: usize =
+        devices().flat_map(|device| &device.self_test).map(|test| test.failed).sum();
     ensure!(failed == 0, "{failed} cases of the self-test failed");
+    let tests_all = args.self_test && !shared.names_a_device();
+    if let Some(refused) = devices().find(|device| tests_all && device.error.is_some()) {
+        bail!("{} could not be tested", refused.name);
+    }
     printed
 }
 
 fn examine(
     status: BackendStatus,
-    shared: &Shared,
+    open: impl Fn(DeviceId) -> Result<bnb::Device>,
     is_tested: impl Fn(DeviceId) -> bool,
-) -> Result<Backend> {
-    let reason = status.devices.as_ref().err().map(|error| match error {
-        bnb::Error::Unavailable { reason, .. } => reason.clone(),
-        error => error.to_string(),
-    });
-    let devices = status.devices.unwrap_or_default().into_iter().map(|(id, description)| {
-        let name = id.to_string();
-        let device = is_tested(id).then(|| shared.open(Some(&name))).transpose()?;
-        Ok(Device { name, description, self_test: device.as_ref().map(self_test) })
-    });
-    Ok(Backend {
-        name: status.kind.name(),
-        compiled: status.compiled,
-        usable: reason.is_none(),
-        reason,
-        devices: devices.collect::<Result<_>>()?,
-    })
+) -> Backend {
+    let examine_device = |(id, listed): &(DeviceId, String)| {
+        // Only opening a GPU runs its start-up check, and shows which kernels it gets.
+        let opened = open(*id);
+        let device = opened.as_ref().ok();
+        Device {
+            name: id.to_string(),
+            description: device.map_or(listed.clone(), |device| device.backend().description()),
+            error: opened.as_ref().err().map(reason),
+            self_test: device.filter(|_| is_tested(*id)).map(self_test),
+        }
+    };
+    let devices: Vec<_> = status.devices.iter().flatten().map(examine_device).collect();
+    let usable = devices.iter().any(|device| device.error.is_none());
+    let reason = match status.devices {
+        Err(error) => Some(reason(&error.into())),
+        Ok(_) => (!usable).then(|| "none of its devices can be opened".to_owned()),
+    };
+    Backend { name: status.kind.name(), compiled: status.compiled, usable, reason, devices }
+}
+
+/// An error without the device's name, which stands beside it.
+fn reason(error: &anyhow::Error) -> String {
+    match error.downcast_ref() {
+        Some(bnb::Error::Unavailable { reason, .. }) => reason.clone(),
+        _ => output::describe(error),
+    }
 }
 
 fn self_test(device: &bnb::Device) -> SelfTest {
@@ -127,6 +148,9 @@ fn print(report: &Report) -> Result<()> {
         }
         for device in &backend.devices {
             output::line(format_args!("{:<7} {}", device.name, device.description))?;
+            if let Some(error) = &device.error {
+                output::line(format_args!("{:<7} unusable: {error}", ""))?;
+            }
             if let Some(SelfTest { passed, failed, skipped, failures }) = &device.self_test {
                 let counts =
                     format!("self-test: {passed} passed, {failed} failed, {skipped} skipped");

@@ -1,5 +1,6 @@
 //! One module per command, each with its `Args` and a `run` function.
 
+mod bench;
 mod conversion;
 mod dequantize;
 mod doctor;
@@ -32,6 +33,8 @@ pub enum Command {
     Merge(merge::Args),
     /// List the backends and devices, and say why any is unusable
     Doctor(doctor::Args),
+    /// Time the kernels beside the device's memory bandwidth
+    Bench(bench::Args),
 }
 
 impl Command {
@@ -45,6 +48,7 @@ impl Command {
             Self::Finetune(args) => finetune::run(args, shared),
             Self::Merge(args) => merge::run(args, shared),
             Self::Doctor(args) => doctor::run(args, shared),
+            Self::Bench(args) => bench::run(args, shared),
         }
     }
 }

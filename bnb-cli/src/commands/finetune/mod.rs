@@ -43,7 +43,7 @@ pub struct Args {
     data: PathBuf,
     #[command(flatten)]
     format: LoadFlags,
-    /// adam, adamw, ademamix, lion, sgd, rmsprop, adagrad, lamb or lars, alone or with 8bit
+    /// adam, adamw, ademamix, lion, sgd, rmsprop, adagrad, lamb or lars, alone or with 8bit; paged_ before it pages large state on a GPU
     #[arg(long, value_name = "NAME", default_value = "adamw8bit", value_parser = optimizer)]
     optimizer: (String, Group),
     /// The steps in all, counting those before a resume [default: as saved, or one pass over the data]
@@ -77,10 +77,11 @@ pub struct Args {
     force: bool,
 }
 
-/// The optimizer, with the one spelling of its name that a saved run records.
+/// The optimizer, with the one spelling of its name that a saved run records. Paging changes no
+/// result, so a run may resume with or without it.
 fn optimizer(name: &str) -> Result<(String, Group)> {
     let plain = name.to_ascii_lowercase().replace(['_', '-'], "").replace("32bit", "");
-    Ok((plain, name.parse()?))
+    Ok((plain.replace("paged", ""), name.parse()?))
 }
 
 fn learning_rate(text: &str) -> Result<f64> {
