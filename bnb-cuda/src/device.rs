@@ -1,0 +1,70 @@
+//! What a device is and can do, which needs no context.
+
+use bnb_core::{DeviceId, DeviceKind, Result};
+use bnb_gpu::DeviceInfo;
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute::*};
+
+use crate::library::device_count;
+use crate::status::{require, unavailable};
+
+/// The first compute capability with `dp4a`.
+const OLDEST: (i32, i32) = (6, 1);
+/// The first with `mma.sync` for bf16.
+const MATRIX_UNITS: (i32, i32) = (8, 0);
+
+#[derive(Debug)]
+pub(crate) struct Device {
+    pub handle: CUdevice,
+    pub info: DeviceInfo,
+    pub has_managed_memory: bool,
+    /// False on Windows, for one, where a prefetch is an error.
+    pub can_prefetch: bool,
+}
+
+impl Device {
+    pub fn find(index: u32) -> Result<Self> {
+        let id = DeviceId { kind: DeviceKind::Cuda, index };
+        let count = device_count()?;
+        if index >= count {
+            let reason = format!("the last device is cuda:{}; `bnb doctor` lists them", count - 1);
+            return Err(unavailable(id, reason));
+        }
+
+        let ask = |status| require(id, "query the device", status);
+        let (mut handle, mut bytes, mut name) = (0, 0, [0u8; 256]);
+        // SAFETY: the library was probed, and the pointers are to locals of the sizes given.
+        unsafe {
+            ask(sys::cuDeviceGet(&mut handle, index as i32))?;
+            ask(sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, handle))?;
+            ask(sys::cuDeviceTotalMem_v2(&mut bytes, handle))?;
+        }
+        let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or(&[]));
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: as above.
+            ask(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, handle) }).map(|()| value)
+        };
+
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        if (major, minor) < OLDEST {
+            let reason = format!(
+                "{name} has compute capability {major}.{minor}, and the kernels need {}.{}: \
+                 use a newer GPU or the CPU",
+                OLDEST.0, OLDEST.1
+            );
+            return Err(unavailable(id, reason));
+        }
+        let gibibytes = bytes as f64 / f64::from(1 << 30);
+        let description = format!("{name}, sm_{major}{minor}, {gibibytes:.1} GiB");
+        let multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let mut info = DeviceInfo::new(id, description, multiprocessors.max(1) as u32);
+        info.matrix_units = (major, minor) >= MATRIX_UNITS;
+        Ok(Self {
+            handle,
+            info,
+            has_managed_memory: attribute(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)? != 0,
+            can_prefetch: attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? != 0,
+        })
+    }
+}
