@@ -1,0 +1,114 @@
+//! Finds HIP and hiprtc at run time. Once loaded they stay, because HIP cannot be unloaded safely.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use bnb_core::Result;
+use libloading::Library;
+
+use crate::ffi::{Hip, Hiprtc};
+use crate::unavailable;
+
+// An installation without the development files has only the versioned names.
+#[cfg(not(windows))]
+const HIP_NAMES: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
+#[cfg(not(windows))]
+const HIPRTC_NAMES: &[&str] = &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
+#[cfg(windows)]
+const HIP_NAMES: &[&str] = &["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"];
+#[cfg(windows)]
+const HIPRTC_NAMES: &[&str] = &[
+    "hiprtc0702.dll",
+    "hiprtc0701.dll",
+    "hiprtc0700.dll",
+    "hiprtc0604.dll",
+    "hiprtc0602.dll",
+    "hiprtc0601.dll",
+];
+
+const ADVICE: &str = "Install ROCm 6 or later, or set ROCM_PATH to where it is";
+
+pub(crate) fn hip() -> Result<&'static Hip> {
+    static HIP: OnceLock<Result<Hip>> = OnceLock::new();
+    let find = || load("HIP", HIP_NAMES, None, Hip::find);
+    HIP.get_or_init(find).as_ref().map_err(Clone::clone)
+}
+
+/// The copy beside HIP comes first, since its code must suit that HIP.
+pub(crate) fn hiprtc() -> Result<&'static Hiprtc> {
+    static HIPRTC: OnceLock<Result<Hiprtc>> = OnceLock::new();
+    let find = || load("hiprtc", HIPRTC_NAMES, folder_of(hip()?), Hiprtc::find);
+    HIPRTC.get_or_init(find).as_ref().map_err(Clone::clone)
+}
+
+fn load<T>(
+    what: &str,
+    names: &[&str],
+    preferred: Option<PathBuf>,
+    functions: fn(&'static Library) -> Result<T, &'static str>,
+) -> Result<T> {
+    let mut broken = None;
+    let mut open_in = |folder: PathBuf| {
+        names.iter().map(|name| folder.join(name)).find_map(|path| {
+            // SAFETY: AMD's libraries may be loaded at any time and on any thread.
+            let library = unsafe { Library::new(&path) };
+            if let (Err(error), true) = (&library, path.is_absolute() && path.exists()) {
+                broken.get_or_insert(format!("could not be loaded: {error}"));
+            }
+            library.ok()
+        })
+    };
+    // A second HIP in the process would not know the streams and memory of the first.
+    let library = (preferred.and_then(&mut open_in))
+        .or_else(|| names.iter().find_map(|name| already_loaded(name)))
+        .or_else(|| folders().find_map(&mut open_in));
+    let library = library.ok_or_else(|| {
+        let cause = broken.unwrap_or_else(|| format!("was not found as {}", names.join(", ")));
+        unavailable(format!("the {what} library {cause}. {ADVICE}"))
+    })?;
+    functions(Box::leak(Box::new(library))).map_err(|name| {
+        unavailable(format!("the {what} library lacks {name}, so it is too old. {ADVICE}"))
+    })
+}
+
+/// Where to look, in order. The empty path stands for the system's own search.
+fn folders() -> impl Iterator<Item = PathBuf> {
+    let inner = if cfg!(windows) { "bin" } else { "lib" };
+    let named = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(env::var_os);
+    let named = named.filter(|root| !root.is_empty()).map(move |root| Path::new(&root).join(inner));
+    named.chain([PathBuf::new()]).chain(cfg!(unix).then(|| "/opt/rocm/lib".into()))
+}
+
+#[cfg(unix)]
+fn already_loaded(name: &str) -> Option<Library> {
+    let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD;
+    // SAFETY: with `RTLD_NOLOAD` no code runs.
+    unsafe { libloading::os::unix::Library::open(Some(name), flags) }.ok().map(Library::from)
+}
+
+#[cfg(windows)]
+fn already_loaded(name: &str) -> Option<Library> {
+    libloading::os::windows::Library::open_already_loaded(name).ok().map(Library::from)
+}
+
+#[cfg(unix)]
+fn folder_of(hip: &Hip) -> Option<PathBuf> {
+    use std::ffi::{CStr, OsStr};
+    use std::os::unix::ffi::OsStrExt;
+
+    // SAFETY: zeros are a valid `Dl_info`, and a name that `dladdr` gives is a C string that lasts
+    // as long as the library.
+    let file = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let found = libc::dladdr(hip.hipGetDeviceCount as *const _, &mut info) != 0;
+        (found && !info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname))?
+    };
+    Path::new(OsStr::from_bytes(file.to_bytes())).parent().map(Path::to_owned)
+}
+
+/// On Windows HIP comes with the display driver, and hiprtc with the SDK.
+#[cfg(windows)]
+fn folder_of(_hip: &Hip) -> Option<PathBuf> {
+    None
+}
