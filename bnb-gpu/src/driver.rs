@@ -83,7 +83,13 @@ pub unsafe trait Driver: Send + Sync + fmt::Debug {
     ///
     /// # Safety
     /// The arguments are a plan's, for memory that is valid on the device.
-    unsafe fn launch(&self, kernel: Kernel, blocks: u32, arguments: &[u8], stream: Stream) -> Result<()>;
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        blocks: u32,
+        arguments: &[u8],
+        stream: Stream,
+    ) -> Result<()>;
 
     /// Waits for the work on `stream`, and reports any failure of it.
     fn synchronize(&self, stream: Stream) -> Result<()>;

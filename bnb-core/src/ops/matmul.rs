@@ -20,6 +20,9 @@ pub enum Precision {
     /// its neighbours accuracy. With `x` a group and `s` the scale of the weights that it meets, an
     /// output differs from the exact one by at most the sum over groups of
     /// `|s| * (sum|x| / 4096 + max|x| / 1000)`, plus the rounding that `Strict` has too.
+    ///
+    /// A GPU's matrix units round the activations and the 4-bit table to `bf16`, which adds at most
+    /// 1/128 of the sum of the terms' magnitudes.
     Fast,
 }
 

@@ -1,0 +1,171 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use bnb_core::{Backend, Buffer, DType, DeviceId, Error, Operation, Result, Stream, View, ViewMut};
+
+use crate::memory::Allocation;
+use crate::plan::{self, Target, address};
+use crate::{Driver, MemoryKind, check};
+
+/// Every operation on one GPU of any vendor. Clones share the device.
+#[derive(Clone, Debug)]
+pub struct GpuBackend {
+    driver: Arc<dyn Driver>,
+    target: Target,
+    _codebooks: Arc<Buffer>,
+    warning: Option<String>,
+}
+
+impl GpuBackend {
+    /// Compares the device's kernels with the reference on small inputs.
+    ///
+    /// If those for matrix units are wrong, the plain ones take their place, with a
+    /// [warning](Self::warning). If a plain one is wrong, the device is refused.
+    pub fn open(driver: Arc<dyn Driver>) -> Result<Self> {
+        let whole = Self::unchecked(driver)?;
+        let mut plain = whole.clone();
+        plain.target.matrix_units = false;
+        let device = whole.device();
+        let refuse = |cause: Error| match cause {
+            Error::OutOfMemory { .. } => cause,
+            _ => Error::Unavailable {
+                device: device.to_string(),
+                reason: format!(
+                    "it failed the start-up check ({cause}); update its driver, or use another device"
+                ),
+            },
+        };
+        check::every_kernel(Arc::new(plain.clone())).map_err(refuse)?;
+        if whole.target.matrix_units
+            && let Err(cause) = check::matrix_kernels(Arc::new(whole.clone()))
+        {
+            // A kernel that faults can take the device down with it.
+            check::every_kernel(Arc::new(plain.clone())).map_err(|_| refuse(cause.clone()))?;
+            let warning = format!(
+                "the matrix kernels failed the start-up check ({cause}), so slower plain ones are used"
+            );
+            tracing::warn!(%device, "{warning}");
+            return Ok(Self { warning: Some(warning), ..plain });
+        }
+        Ok(whole)
+    }
+
+    /// Trusts the kernels without a check.
+    pub fn unchecked(driver: Arc<dyn Driver>) -> Result<Self> {
+        let (values, info) = (plan::codebooks(), driver.info());
+        let allocate = |bytes| Allocation::new(&driver, bytes, MemoryKind::Device);
+        let buffer = Buffer::new(DType::F32, values.len(), allocate)?;
+        let codebooks = address(buffer.view());
+        // SAFETY: the buffer was made for these values.
+        unsafe { driver.upload(bytemuck::cast_slice(&values), codebooks, Stream::DEFAULT)? };
+        let target = Target {
+            device: info.id,
+            compute_units: info.compute_units,
+            matrix_units: info.matrix_units,
+            codebooks,
+        };
+        Ok(Self { driver, target, _codebooks: Arc::new(buffer), warning: None })
+    }
+
+    /// What the start-up check found wrong and worked around.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+}
+
+impl Backend for GpuBackend {
+    fn device(&self) -> DeviceId {
+        self.target.device
+    }
+
+    fn description(&self) -> String {
+        let description = &self.driver.info().description;
+        self.warning()
+            .map_or_else(|| description.clone(), |warning| format!("{description}; {warning}"))
+    }
+
+    fn workspace_bytes(&self, operation: &Operation<'_>) -> usize {
+        // `launch` reports an operation that cannot be planned.
+        plan::plan(&self.target, operation.op(), 0, &mut |_, _, _| Ok(())).unwrap_or(0)
+    }
+
+    fn launch(
+        &self,
+        operation: Operation<'_>,
+        stream: Stream,
+        workspace: ViewMut<'_>,
+    ) -> Result<()> {
+        self.device().require(operation.name(), operation.device())?;
+        let (expected, start) = (self.workspace_bytes(&operation), address(workspace.as_view()));
+        if expected > 0 {
+            self.device().require("workspace", workspace.device())?;
+            if workspace.byte_len() < expected {
+                return Err(Error::Length {
+                    what: "workspace",
+                    expected,
+                    actual: workspace.byte_len(),
+                });
+            }
+            if !start.is_multiple_of(16) {
+                return Err(Error::invalid("workspace", "it is not aligned to 16 bytes"));
+            }
+        }
+        let mut launch = |kernel: crate::Kernel, blocks, arguments: &[u8]| {
+            let _span = tracing::trace_span!("kernel", name = kernel.name(), blocks).entered();
+            // SAFETY: the plan is for a validated operation and a checked workspace, both on this device.
+            unsafe { self.driver.launch(kernel, blocks, arguments, stream) }
+        };
+        plan::plan(&self.target, operation.op(), start, &mut launch).map(drop)
+    }
+
+    fn allocate(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        Buffer::new(dtype, len, |bytes| Allocation::new(&self.driver, bytes, MemoryKind::Device))
+    }
+
+    fn allocate_paged(&self, dtype: DType, len: usize) -> Result<Buffer> {
+        Buffer::new(dtype, len, |bytes| Allocation::new(&self.driver, bytes, MemoryKind::Managed))
+    }
+
+    fn prefetch(&self, buffer: &Buffer, stream: Stream) -> Result<()> {
+        self.device().require("buffer", buffer.view().device())?;
+        if !buffer.is_paged() || buffer.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: a paged buffer of this device is one managed allocation.
+        unsafe { self.driver.prefetch(address(buffer.view()), buffer.view().byte_len(), stream) }
+    }
+
+    fn copy(&self, source: View<'_>, target: ViewMut<'_>, stream: Stream) -> Result<()> {
+        let (source, target) = (source.cast(DType::U8)?, target.cast(DType::U8)?);
+        if source.len() != target.len() {
+            return Err(Error::Length {
+                what: "copy",
+                expected: source.len(),
+                actual: target.len(),
+            });
+        }
+        let devices = [source.device(), target.device()];
+        for device in devices.into_iter().filter(|&device| device != DeviceId::CPU) {
+            self.device().require("copy", device)?;
+        }
+        let (from, to) = (address(source), address(target.as_view()));
+        // SAFETY: both views have as many bytes, each where it says, and one is borrowed alone.
+        unsafe {
+            match devices {
+                _ if source.is_empty() => Ok(()),
+                [DeviceId::CPU, DeviceId::CPU] => bnb_core::Reference.copy(source, target, stream),
+                [DeviceId::CPU, _] => self.driver.upload(source.as_slice()?, to, stream),
+                [_, DeviceId::CPU] => self.driver.download(from, target.into_slice()?, stream),
+                _ => self.driver.copy(from, to, source.len(), stream),
+            }
+        }
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        self.driver.synchronize(stream)
+    }
+
+    fn time(&self, stream: Stream, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.driver.time(stream, work)
+    }
+}

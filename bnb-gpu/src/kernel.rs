@@ -1,0 +1,102 @@
+//! The list of kernels, and their source.
+
+use crate::arguments::{
+    CONSTANTS, DequantizeArguments, MatmulArguments, OptimizerArguments, QuantizeArguments,
+    STRUCTS, SumArguments,
+};
+
+macro_rules! kernels {
+    ($($variant:ident $name:literal $arguments:ty,)*) => {
+        /// An entry point of the module that [`source`] compiles to.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Kernel {
+            $(#[doc = concat!("`", $name, "`.")] $variant,)*
+        }
+
+        impl Kernel {
+            /// Every kernel, in the order of [`index`](Self::index).
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The entry point's name.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// The size of its one parameter.
+            pub fn argument_bytes(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$arguments>(),)*
+                }
+            }
+        }
+    };
+}
+
+kernels! {
+    Dequantize "dequantize" DequantizeArguments,
+    Quantize4bit "quantize_4bit" QuantizeArguments,
+    QuantizeBlockwise "quantize_blockwise" QuantizeArguments,
+    QuantizeInt8Rows "quantize_int8_rows" QuantizeArguments,
+    QuantizeInt8Columns "quantize_int8_columns" QuantizeArguments,
+    MarkOutliers "mark_outliers" QuantizeArguments,
+    ListOutliers "list_outliers" QuantizeArguments,
+    DequantizeProduct "dequantize_product" MatmulArguments,
+    Matmul4bitRow "matmul_4bit_row" MatmulArguments,
+    Matmul4bitRows "matmul_4bit_rows" MatmulArguments,
+    MatmulFloatRows "matmul_float_rows" MatmulArguments,
+    MatmulInt8Rows "matmul_int8_rows" MatmulArguments,
+    MatmulTiled "matmul_tiled" MatmulArguments,
+    MatmulTransposed "matmul_transposed" MatmulArguments,
+    MatmulInt8Tiled "matmul_int8_tiled" MatmulArguments,
+    OptimizerStep "optimizer_step" OptimizerArguments,
+    OptimizerSquares "optimizer_squares" OptimizerArguments,
+    SumLevel "sum_level" SumArguments,
+    RoundRowsToBf16 "round_rows_to_bf16" QuantizeArguments,
+    Matmul4bitMatrix "matmul_4bit_matrix" MatmulArguments,
+    MatmulInt8Matrix "matmul_int8_matrix" MatmulArguments,
+}
+
+impl Kernel {
+    /// Its position in [`ALL`](Self::ALL).
+    pub fn index(self) -> usize {
+        self as usize
+    }
+
+    /// Whether it exists only where the portability header defines `MATRIX_UNITS`.
+    pub fn needs_matrix_units(self) -> bool {
+        matches!(self, Self::RoundRowsToBf16 | Self::Matmul4bitMatrix | Self::MatmulInt8Matrix)
+    }
+}
+
+const TYPES: &str = "typedef unsigned char u8;
+typedef unsigned int u32;
+typedef __UINT64_TYPE__ u64;
+typedef float f32;
+";
+
+/// The kernels as one C++17 translation unit, around a vendor's portability header.
+///
+/// It must be compiled with denormals kept and with no multiply and add fused unasked.
+pub fn source(port: &str) -> String {
+    let parts = [
+        TYPES,
+        port,
+        CONSTANTS,
+        STRUCTS,
+        include_str!("../kernels/memory.h"),
+        include_str!("../kernels/threads.h"),
+        include_str!("../kernels/decode.h"),
+        include_str!("../kernels/encode.h"),
+        include_str!("../kernels/quantize.h"),
+        include_str!("../kernels/columns.h"),
+        include_str!("../kernels/product.h"),
+        include_str!("../kernels/streaming.h"),
+        include_str!("../kernels/tiled.h"),
+        include_str!("../kernels/matrix.h"),
+        include_str!("../kernels/optimizer.h"),
+    ];
+    parts.join("\n")
+}

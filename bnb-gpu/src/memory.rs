@@ -1,0 +1,48 @@
+use std::sync::Arc;
+
+use bnb_core::{DeviceId, Memory, Result};
+
+use crate::{Driver, MemoryKind};
+
+/// Memory from a driver, which it keeps open.
+pub struct Allocation {
+    driver: Arc<dyn Driver>,
+    address: u64,
+    bytes: usize,
+    kind: MemoryKind,
+}
+
+impl Allocation {
+    pub fn new(driver: &Arc<dyn Driver>, bytes: usize, kind: MemoryKind) -> Result<Self> {
+        let address = if bytes == 0 { 0 } else { driver.allocate(bytes, kind)? };
+        Ok(Self { driver: Arc::clone(driver), address, bytes, kind })
+    }
+}
+
+// SAFETY: the driver gave these bytes to us alone, and they live until `drop`.
+unsafe impl Memory for Allocation {
+    fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+    fn byte_len(&self) -> usize {
+        self.bytes
+    }
+    fn device(&self) -> DeviceId {
+        self.driver.info().id
+    }
+    fn is_paged(&self) -> bool {
+        self.kind == MemoryKind::Managed
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.bytes == 0 {
+            return;
+        }
+        // SAFETY: `new` allocated the address, and no view outlives its buffer.
+        if let Err(error) = unsafe { self.driver.free(self.address) } {
+            tracing::warn!(%error, "could not free device memory");
+        }
+    }
+}

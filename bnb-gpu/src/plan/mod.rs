@@ -1,0 +1,151 @@
+//! Which kernels an operation needs, on how many blocks and with which arguments.
+
+mod elementwise;
+mod matmul;
+mod optimizer;
+#[cfg(test)]
+mod tests;
+
+use bnb_core::ops::{Op, Scales, Stored};
+use bnb_core::{DType, DeviceId, Error, QuantType, Result, View};
+use bytemuck::Pod;
+
+use crate::Kernel;
+use crate::arguments::{BF16, F16, F32, FLOAT, FOUR_BIT, Floats, INT8, Source};
+
+/// Enough blocks to fill a compute unit several times over. Each then loads its tables only once.
+const BLOCKS_PER_UNIT: u64 = 16;
+/// Within every vendor's limit, also where that counts threads in 32 bits.
+const MAX_BLOCKS: u64 = 1 << 20;
+
+const CODEBOOK_FLOATS: usize = 48;
+
+/// For each 4-bit type: its table, its thresholds and its codes in ascending order, 16 of each.
+pub fn codebooks() -> Vec<f32> {
+    let codebook = |quant_type: &QuantType| {
+        let codes = quant_type.ascending_codes().map(|code| f32::from_bits(code.into()));
+        [&quant_type.table()[..], quant_type.thresholds(), &[0.0], &codes].concat()
+    };
+    QuantType::ALL.iter().flat_map(codebook).collect()
+}
+
+/// What plans depend on, other than the operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub device: DeviceId,
+    pub compute_units: u32,
+    pub matrix_units: bool,
+    /// Where [`codebooks`] are on the device.
+    pub codebooks: u64,
+}
+
+/// Receives a kernel, its number of blocks and its arguments.
+pub type Sink<'a> = dyn FnMut(Kernel, u32, &[u8]) -> Result<()> + 'a;
+
+/// Hands `sink` the launches of `op` in order, and returns how much of the workspace they use.
+pub fn plan(target: &Target, op: &Op<'_>, workspace: u64, sink: &mut Sink<'_>) -> Result<usize> {
+    let mut planner = Planner { target, workspace, reserved: 0, sink };
+    match op {
+        Op::Quantize4bit(op) => planner.quantize_4bit(op),
+        Op::QuantizeBlockwise(op) => planner.quantize_blockwise(op),
+        Op::QuantizeInt8Rows(op) => planner.quantize_int8_rows(op),
+        Op::QuantizeInt8Columns(op) => planner.quantize_int8_columns(op),
+        Op::Dequantize(op) => planner.dequantize(op),
+        Op::DequantizeBlockwise(op) => planner.dequantize_blockwise(op),
+        Op::DequantizeProduct(op) => planner.dequantize_product(op),
+        Op::Matmul(op) => planner.matmul(op),
+        Op::MatmulTransposed(op) => planner.matmul_transposed(op),
+        Op::MatmulInt8(op) => planner.matmul_int8(op),
+        Op::OptimizerStep(op) => planner.optimizer_step(op),
+        op => Err(op.unsupported(target.device)),
+    }?;
+    Ok(planner.reserved)
+}
+
+struct Planner<'a, 'b> {
+    target: &'a Target,
+    workspace: u64,
+    reserved: usize,
+    sink: &'a mut Sink<'b>,
+}
+
+impl Planner<'_, '_> {
+    /// Launches enough blocks for the tiles, whose number is the first field of all arguments.
+    fn launch<A: Pod>(&mut self, kernel: Kernel, arguments: A) -> Result<()> {
+        let bytes = bytemuck::bytes_of(&arguments);
+        assert_eq!(bytes.len(), kernel.argument_bytes());
+        let tiles: u64 = bytemuck::pod_read_unaligned(&bytes[..8]);
+        let most = (u64::from(self.target.compute_units) * BLOCKS_PER_UNIT).clamp(1, MAX_BLOCKS);
+        if tiles == 0 { Ok(()) } else { (self.sink)(kernel, tiles.min(most) as u32, bytes) }
+    }
+
+    /// The address of `bytes` more of the workspace.
+    fn reserve(&mut self, bytes: u64) -> u64 {
+        let start = self.reserved.next_multiple_of(64);
+        self.reserved = start + bytes as usize;
+        self.workspace + start as u64
+    }
+
+    fn codebook(&self, quant_type: QuantType) -> u64 {
+        let earlier = QuantType::ALL.iter().take_while(|&&other| other != quant_type).count();
+        self.target.codebooks + (earlier * CODEBOOK_FLOATS * size_of::<f32>()) as u64
+    }
+
+    fn source(&self, stored: Stored<'_>) -> Result<Source> {
+        Ok(match stored {
+            Stored::Float(values) => {
+                Source { values: floats(values), format: FLOAT, ..Source::default() }
+            }
+            Stored::Int8(matrix) => Source {
+                values: floats(matrix.codes()),
+                format: INT8,
+                scales: address(matrix.scales()),
+                width: matrix.columns() as u64,
+                ..Source::default()
+            },
+            Stored::FourBit(tensor) => {
+                let plain = Source {
+                    values: floats(tensor.packed()),
+                    format: FOUR_BIT,
+                    block_shift: tensor.block_size().shift(),
+                    table: self.codebook(tensor.quant_type()),
+                    ..Source::default()
+                };
+                match tensor.scales() {
+                    Scales::Plain(absmax) => Source { scales: address(absmax), ..plain },
+                    Scales::Nested { codes, absmax, map, offset } => Source {
+                        scales: address(codes),
+                        map: address(map),
+                        nested_absmax: address(absmax),
+                        nested_offset: address(offset),
+                        ..plain
+                    },
+                }
+            }
+            _ => {
+                return Err(Error::Unsupported {
+                    operation: "this format",
+                    device: self.target.device,
+                });
+            }
+        })
+    }
+}
+
+pub fn address(view: View<'_>) -> u64 {
+    view.as_ptr().expose_provenance() as u64
+}
+
+/// For integers, the kernels look only at the address.
+fn floats(view: View<'_>) -> Floats {
+    let dtype = match view.dtype() {
+        DType::F16 => F16,
+        DType::BF16 => BF16,
+        _ => F32,
+    };
+    Floats { address: address(view), dtype, unused: 0 }
+}
+
+fn tiles(len: u64, tile: u32) -> u64 {
+    len.div_ceil(tile.into())
+}

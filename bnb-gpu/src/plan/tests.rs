@@ -1,0 +1,168 @@
+//! Plans for tensors too large to allocate, on addresses that are never read.
+
+use std::num::NonZeroU64;
+
+use bnb_core::format::Threshold;
+use bnb_core::ops::{MatmulShape, Packed4bit, State};
+use bnb_core::optimizer::OptimizerConfig;
+use bnb_core::{BlockSize, DeviceKind, Operation, Precision, ViewMut};
+
+use super::*;
+use crate::arguments::{
+    DequantizeArguments, MatmulArguments, OptimizerArguments, QuantizeArguments, SumArguments,
+};
+
+const DEVICE: DeviceId = DeviceId { kind: DeviceKind::Cuda, index: 0 };
+const BASE: usize = 1 << 44;
+
+/// Just past 2^31, past 2^32, and with more than 2^32 tiles.
+const SIZES: [usize; 3] = [(1 << 31) + 64, (1 << 32) + 64, (1 << 45) + 64];
+
+fn output(dtype: DType, len: usize) -> ViewMut<'static> {
+    // SAFETY: the view only ever reaches the planner, which reads no element.
+    unsafe { ViewMut::from_raw_parts(std::ptr::without_provenance_mut(BASE), len, dtype, DEVICE) }
+        .unwrap()
+}
+
+fn input(dtype: DType, len: usize) -> View<'static> {
+    output(dtype, len).into_view()
+}
+
+fn nf4(len: usize) -> Stored<'static> {
+    let (packed, scales) = (input(DType::U8, len / 2), Scales::Plain(input(DType::F32, len / 64)));
+    Packed4bit::new(QuantType::Nf4, BlockSize::DEFAULT, len, packed, scales).unwrap().into()
+}
+
+struct Plan {
+    kernels: Vec<Kernel>,
+    arguments: Vec<Vec<u8>>,
+    workspace: usize,
+}
+
+impl Plan {
+    fn new(operation: Result<Operation<'_>>, matrix_units: bool) -> Self {
+        let target =
+            Target { device: DEVICE, compute_units: u32::MAX, matrix_units, codebooks: 64 };
+        let (mut kernels, mut arguments) = (Vec::new(), Vec::new());
+        let mut record = |kernel, blocks: u32, bytes: &[u8]| {
+            assert!(blocks > 0 && blocks.checked_mul(crate::THREADS).is_some());
+            kernels.push(kernel);
+            arguments.push(bytes.to_vec());
+            Ok(())
+        };
+        let workspace = plan(&target, operation.unwrap().op(), 1 << 50, &mut record).unwrap();
+        Self { kernels, arguments, workspace }
+    }
+
+    fn get<A: Pod>(&self, launch: usize) -> A {
+        bytemuck::pod_read_unaligned(&self.arguments[launch])
+    }
+}
+
+#[test]
+fn the_tiles_of_a_conversion_cover_any_length() {
+    for len in SIZES {
+        let (packed, absmax) = (output(DType::U8, len / 2), output(DType::F32, len / 64));
+        let operation = Operation::quantize_4bit(
+            input(DType::BF16, len),
+            QuantType::Nf4,
+            BlockSize::DEFAULT,
+            packed,
+            absmax,
+        );
+        let a: QuantizeArguments = Plan::new(operation, false).get(0);
+        assert_eq!([a.len, a.blocks, a.tiles], [len, len / 64, len / 2048 + 1].map(|n| n as u64));
+
+        let operation = Operation::dequantize(nf4(2 * len), len, output(DType::F16, len));
+        let a: DequantizeArguments = Plan::new(operation, false).get(0);
+        assert_eq!([a.start, a.len, a.tiles], [len, len, len / 2048 + 1].map(|n| n as u64));
+
+        let (rows, outliers) = (len / 64, Some((Threshold::DEFAULT, output(DType::I32, 64))));
+        let (codes, scales) = (output(DType::I8, len), output(DType::F32, rows));
+        let plan = Plan::new(
+            Operation::quantize_int8_rows(
+                [rows, 64],
+                input(DType::F32, len),
+                codes,
+                scales,
+                outliers,
+            ),
+            false,
+        );
+        assert_eq!(
+            plan.kernels,
+            [Kernel::MarkOutliers, Kernel::ListOutliers, Kernel::QuantizeInt8Rows]
+        );
+        assert_eq!(
+            (plan.get::<QuantizeArguments>(2).tiles, plan.workspace),
+            (rows as u64 / 32 + 1, 64)
+        );
+    }
+}
+
+#[test]
+fn a_product_picks_its_kernel_and_covers_a_huge_weight() {
+    let cases = [
+        (1, true, Kernel::Matmul4bitRow, 1, 16),
+        (32, false, Kernel::Matmul4bitRows, 4, 32),
+        (33, false, Kernel::MatmulTiled, 1, 64),
+        (33, true, Kernel::Matmul4bitMatrix, 2, 32),
+    ];
+    for len in SIZES {
+        for (rows, matrix_units, kernel, tiles_down, tile_columns) in cases {
+            let shape = MatmulShape { rows, out_features: len / 64, in_features: 64 };
+            let (x, y) = (input(DType::BF16, rows * 64), output(DType::BF16, rows * len / 64));
+            let plan = Plan::new(
+                Operation::matmul(shape, x, nf4(len), None, y, Precision::Fast),
+                matrix_units,
+            );
+            let a: MatmulArguments = plan.get(plan.kernels.len() - 1);
+            assert_eq!(plan.kernels.last(), Some(&kernel));
+            assert_eq!(
+                [a.columns, a.tiles],
+                [len / 64, tiles_down * (len / 64 / tile_columns + 1)].map(|n| n as u64)
+            );
+        }
+    }
+}
+
+#[test]
+fn the_norms_of_a_huge_parameter_shrink_to_one_root_within_the_workspace() {
+    for len in SIZES {
+        let update = OptimizerConfig::lars(0.1).update(NonZeroU64::MIN).unwrap();
+        let (parameter, states) = (output(DType::F32, len), [State::Full(output(DType::F32, len))]);
+        let norm = Some(output(DType::F32, 1));
+        let plan = Plan::new(
+            Operation::optimizer_step(
+                update,
+                parameter,
+                input(DType::F32, len),
+                states,
+                norm,
+                None,
+            ),
+            false,
+        );
+        let last = plan.kernels.len() - 1;
+        let (leaves, step): (OptimizerArguments, OptimizerArguments) =
+            (plan.get(0), plan.get(last));
+        assert_eq!([step.len, step.tiles], [len, len / 2048 + 1].map(|n| n as u64));
+        let mut level = (leaves.squares, len as u64 / 256 + 1);
+        for a in (1..last).map(|launch| plan.get::<SumArguments>(launch)) {
+            assert_eq!((a.terms, a.len), level);
+            assert!(a.sums >= a.terms + 8 * a.len);
+            level = (a.sums, a.nodes);
+        }
+        assert_eq!(level, (step.squares, 1));
+        assert_eq!(step.squares + 8, (1 << 50) + plan.workspace as u64);
+    }
+}
+
+#[test]
+fn nothing_is_launched_for_an_empty_output() {
+    assert!(
+        Plan::new(Operation::dequantize(nf4(64), 64, output(DType::F32, 0)), false)
+            .kernels
+            .is_empty()
+    );
+}

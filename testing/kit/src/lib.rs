@@ -1,0 +1,53 @@
+//! Faults to plant in the kernels' source, which show that a simulator can fail.
+
+/// One wrong edit.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// What is wrong.
+    pub name: &'static str,
+    /// The conformance operation that must then fail.
+    pub operation: &'static str,
+    right: &'static str,
+    wrong: &'static str,
+}
+
+impl Fault {
+    /// `source` with the fault in it. Panics unless there is exactly one place for it.
+    pub fn plant(&self, source: &str) -> String {
+        assert_eq!(source.matches(self.right).count(), 1, "no single place for {}", self.name);
+        source.replace(self.right, self.wrong)
+    }
+}
+
+/// The faults that every simulator must catch.
+pub const FAULTS: [Fault; 3] = [
+    Fault {
+        name: "a removed barrier",
+        operation: "matmul_4bit_transposed",
+        right: "sync_threads();  // The panels are whole.",
+        wrong: "",
+    },
+    Fault {
+        name: "an overrun by one element",
+        operation: "dequantize_4bit",
+        right: "count_before(at, a.len, RUN)",
+        wrong: "count_before(at, a.len + 1, RUN)",
+    },
+    Fault {
+        name: "swapped nibbles",
+        operation: "quantize_4bit",
+        right: "return 4 * (i ^ 1);",
+        wrong: "return 4 * i;",
+    },
+];
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_fault_changes_the_source() {
+        let source = bnb_gpu::source("");
+        for fault in super::FAULTS {
+            assert_ne!(fault.plant(&source), source);
+        }
+    }
+}
