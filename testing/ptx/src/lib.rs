@@ -1,0 +1,26 @@
+//! A strict interpreter for the PTX that clang makes from our kernels.
+//!
+//! What it does not know is an error, and so is anything whose result the PTX ISA leaves to the
+//! compiler: approximate, flush-to-zero and fusable arithmetic. Fresh memory and registers are
+//! poisoned, every access is checked, and a race on shared memory is a fault under any schedule.
+//! It shows nothing about speed or weak memory ordering, and does not detect races on global memory.
+
+mod access;
+mod collective;
+mod decode;
+mod error;
+mod flow;
+mod machine;
+mod memory;
+mod module;
+mod program;
+mod registers;
+mod schedule;
+mod shared;
+mod syntax;
+mod tokens;
+
+pub use error::{Error, Fault, FaultKind, MemoryError};
+pub use memory::{Counter, Memory, POISON, Traffic};
+pub use module::{Kernel, Launch, Module};
+pub use schedule::Schedule;
