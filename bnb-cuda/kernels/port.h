@@ -1,6 +1,7 @@
 // What the shared kernels need from NVIDIA's GPUs, written with clang's builtins and no CUDA header.
 
-#define KERNEL extern "C" __attribute__((global, launch_bounds(256)))
+// Without the minimum of one block, ptxas spills a few registers to fit in another.
+#define KERNEL extern "C" __attribute__((global, launch_bounds(256, 1)))
 #define DEVICE __attribute__((device, always_inline)) inline
 #define GLOBAL __attribute__((address_space(1)))
 #define SHARED(Type, name) __attribute__((shared)) Type name
