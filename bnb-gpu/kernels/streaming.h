@@ -32,7 +32,7 @@ struct Stream4bit {
         UNROLL for (int r = 0; r < R; r++) load_aligned<4>(a.weight.values.address + starts[r] / 2, codes[r]);
         UNROLL for (int r = 0; r < R; r++) scales[r] = scale_at(a.weight, tables, starts[r]);
         // Several rows make the body too long to repeat, so the words rotate through the first.
-        _Pragma("unroll (M == 1 ? 4 : 1)") for (int word = 0; word < 4; word++) {
+        _Pragma("unroll M == 1 ? 4 : 1") for (int word = 0; word < 4; word++) {
             float weights[R][RUN];
             UNROLL for (int r = 0; r < R; r++) {
                 UNROLL for (int i = 0; i < RUN; i++) {
