@@ -30,6 +30,7 @@ inline int dot4(bool a_signed, unsigned a, bool b_signed, unsigned b, unsigned s
 // Forced inlining only slows the compiler here, and AddressSanitizer ignores other address spaces.
 #define always_inline
 #define address_space(number)
+#define amdgpu_flat_work_group_size(least, most)
 
 // On the heap, so that each block's starts out poisoned and ends at a red zone.
 #define SHARED(Type, name) Type& name = *(Type*)stand_in::machine.shared(sizeof(Type), alignof(Type))
