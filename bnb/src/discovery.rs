@@ -59,7 +59,7 @@ pub fn backends() -> Vec<BackendStatus> {
         _ => {
             let vendor = Vendor::of(kind);
             let devices = vendor.ok_or_else(|| not_compiled(kind, kind.name()));
-            let devices = devices.and_then(|vendor| (vendor.devices)());
+            let devices = devices.and_then(Vendor::present);
             BackendStatus { kind, compiled: vendor.is_some(), devices }
         }
     };
@@ -92,7 +92,7 @@ pub(crate) fn open(options: &DeviceOptions) -> Result<(Arc<dyn Backend>, Host)> 
 fn automatic(host: &Host) -> Arc<dyn Backend> {
     let gpu = vendor::first_usable(vendor::COMPILED);
     let is_fallback = gpu.is_none() && !vendor::COMPILED.is_empty();
-    let why = if is_fallback { ", as no GPU is usable" } else { "" };
+    let why = if is_fallback { ", as no GPU is usable; `bnb doctor` says why" } else { "" };
     let backend = gpu.unwrap_or_else(|| host.backend());
     tracing::info!("Using {} ({}){why}", backend.device(), backend.description());
     backend

@@ -6,8 +6,8 @@ use bnb_core::{Backend, DeviceId, DeviceKind, Error, Result};
 
 pub(crate) struct Vendor {
     kind: DeviceKind,
-    /// Each device with its description.
-    pub devices: fn() -> Result<Vec<(DeviceId, String)>>,
+    /// The devices that the backend supports, each with its description.
+    devices: fn() -> Result<Vec<(DeviceId, String)>>,
     /// Opens a device by its index, and checks its kernels.
     pub open: fn(u32) -> Result<Arc<dyn Backend>>,
 }
@@ -39,13 +39,27 @@ impl Vendor {
     pub fn of(kind: DeviceKind) -> Option<&'static Self> {
         COMPILED.iter().find(|vendor| vendor.kind == kind)
     }
+
+    /// Its devices, and those that it left out before them, since opening one says why.
+    pub fn present(&self) -> Result<Vec<(DeviceId, String)>> {
+        let mut present = Vec::new();
+        for (id, description) in (self.devices)()? {
+            let left_out = (present.len() as u32..id.index).map(|index| DeviceId { index, ..id });
+            present.extend(left_out.map(|id| (id, "an unsupported GPU".to_owned())));
+            present.push((id, description));
+        }
+        Ok(present)
+    }
 }
 
 /// The first GPU that opens. Each one before it is passed over with a warning.
 pub(crate) fn first_usable(vendors: &[Vendor]) -> Option<Arc<dyn Backend>> {
     for vendor in vendors {
-        let devices = (vendor.devices)().inspect_err(|error| match error {
-            // Most machines lack most drivers.
+        let devices = vendor.present().inspect_err(|error| match error {
+            Error::Unavailable { device, reason } if device != vendor.kind.name() => {
+                tracing::warn!("passed over {device}: {reason}")
+            }
+            // It names no device, and most machines lack most drivers.
             Error::Unavailable { .. } => tracing::debug!("{error}"),
             _ => tracing::warn!("passed over {}: {error}", vendor.kind.name()),
         });

@@ -2,12 +2,17 @@ use crate::support::{Outcome, bnb};
 
 #[test]
 fn every_backend_has_devices_or_a_reason() {
-    let report = bnb(["doctor"]).json();
+    let report = bnb(["doctor", "--device", "auto"]).json();
     let backends = report["backends"].as_array().unwrap();
     assert!(backends.iter().any(|backend| backend["name"] == "cpu" && backend["usable"] == true));
     for backend in backends {
-        assert_eq!(backend["reason"].is_string(), backend["devices"][0].is_null(), "{backend}");
+        assert_eq!(backend["compiled"], true, "{backend}");
+        let devices = backend["devices"].as_array().unwrap();
+        let is_usable = devices.iter().any(|device| device["error"].is_null());
+        assert_eq!(backend["usable"], is_usable, "{backend}");
+        assert_eq!(backend["reason"].is_null(), is_usable, "{backend}");
     }
+    assert_eq!(backends.len(), 4);
 }
 
 #[test]

@@ -136,3 +136,13 @@ fn an_output_is_replaced_only_on_request() {
     assert!(adapter_bytes(out).len() < first.len());
     assert_eq!(fs::read(out.join("notes.txt")).unwrap(), b"mine");
 }
+
+#[test]
+fn a_paged_optimizer_says_that_the_cpu_does_not_page() {
+    let out = tempdir().unwrap();
+    let flags = "--steps 1 --context 16 --optimizer paged_adamw8bit";
+    let (_, stderr) = finetune(out.path(), flags).exits(0);
+    assert_eq!(stderr.matches("warning: cpu has no paged memory").count(), 1, "{stderr}");
+    let (_, stderr) = finetune(out.path(), "--steps 2 --context 16 --resume").exits(0);
+    assert!(!stderr.contains("paged"), "{stderr}");
+}

@@ -1,6 +1,9 @@
 //! Runs the `bnb` program as a user does.
 
+mod bench;
 mod checkpoints;
+#[cfg(target_os = "linux")]
+mod cuda;
 mod doctor;
 mod eval;
 mod finetune;

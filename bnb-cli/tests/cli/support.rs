@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// The program with the given arguments, kept off the network and away from the user's settings.
+/// The program with the given arguments, on the CPU even if there is a GPU, kept off the network
+/// and away from the user's settings.
 pub fn bnb<const N: usize>(args: [&str; N]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bnb"));
-    command.args(args).env("HF_HUB_OFFLINE", "1");
-    for variable in ["BNB_DEVICE", "HF_HUB_CACHE", "HF_TOKEN"] {
+    command.args(args).env("HF_HUB_OFFLINE", "1").env("BNB_DEVICE", "cpu");
+    for variable in ["HF_HUB_CACHE", "HF_TOKEN"] {
         command.env_remove(variable);
     }
     command
