@@ -240,8 +240,8 @@ impl<'a> Event<'a> {
     fn since(&self, start: &Self) -> Result<Duration> {
         let mut milliseconds = 0.0;
         // SAFETY: the event is live.
-        self.driver
-            .call("wait for an event", || unsafe { sys::cuEventSynchronize(self.handle) })?;
+        let wait = || unsafe { sys::cuEventSynchronize(self.handle) };
+        self.driver.call("wait for an event", wait)?;
         // SAFETY: both events are live, and the pointer is to a local.
         self.driver.call("read the device's clock", || unsafe {
             sys::cuEventElapsedTime(&mut milliseconds, start.handle, self.handle)

@@ -35,21 +35,34 @@ fn gaussian(queue: &Queue, dtype: DType, len: usize) -> Buffer {
     buffer
 }
 
-fn one_row(dtype: DType, precision: Precision) {
+fn one_row(dtype: DType, precision: Precision, nested: bool) {
     let mut queue = Queue::new(unchecked(0));
     let shape = MatmulShape { rows: 1, out_features: 512, in_features: 4096 };
     let (len, block) = (shape.out_features * shape.in_features, BlockSize::DEFAULT);
     let packed = queue.upload(&Rng::new(2).bytes(len / 2)).unwrap();
-    let absmax = gaussian(&queue, DType::F32, block.count(len));
+    let blocks = block.count(len);
+    let absmax = gaussian(&queue, DType::F32, if nested { blocks / 256 } else { blocks });
+    let codes = queue.upload(&Rng::new(3).bytes(blocks)).unwrap();
+    let [map, offset] = [256, 1].map(|len| gaussian(&queue, DType::F32, len));
     let input = gaussian(&queue, dtype, shape.in_features);
     let mut output = queue.allocate(dtype, shape.out_features).unwrap();
 
-    let scales = Scales::Plain(absmax.view());
+    let (scales, stored) = if nested {
+        let (map, offset) = (map.view(), offset.view());
+        let scales = Scales::Nested { codes: codes.view(), absmax: absmax.view(), map, offset };
+        (scales, vec![(&codes, 1), (&absmax, 1)])
+    } else {
+        (Scales::Plain(absmax.view()), vec![(&absmax, 1)])
+    };
     let weight = Packed4bit::new(QuantType::Nf4, block, len, packed.view(), scales).unwrap();
     let (weight, output) = (Stored::FourBit(weight), output.view_mut());
     let matmul = Operation::matmul(shape, input.view(), weight, None, output, precision);
     queue.run(matmul.unwrap()).and_then(|()| queue.synchronize()).unwrap();
-    assert_lean(&format!("one {dtype} row, {precision}"), &[(&packed, 1)], &[(&absmax, 1)]);
+    assert_lean(
+        &format!("one {dtype} row, {precision}, nested: {nested}"),
+        &[(&packed, 1)],
+        &stored,
+    );
 }
 
 fn adam(dtype: DType) {
@@ -79,8 +92,9 @@ fn adam(dtype: DType) {
 fn the_one_row_4bit_kernel() {
     for settings in ["DEVICES=61", "DEVICES=80"] {
         under(settings, || {
-            one_row(DType::F32, Precision::Strict);
-            one_row(DType::BF16, Precision::Fast);
+            one_row(DType::F32, Precision::Strict, false);
+            one_row(DType::BF16, Precision::Fast, false);
+            one_row(DType::BF16, Precision::Fast, true);
         });
     }
 }
