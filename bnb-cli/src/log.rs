@@ -9,21 +9,20 @@ use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::output;
 
-pub fn show_library_messages() {
-    tracing::subscriber::set_global_default(StandardError).expect("nothing else sets one");
+/// Shows the events of `level` and the more serious ones.
+pub fn show_library_messages(level: Level) {
+    tracing::subscriber::set_global_default(StandardError(level)).expect("nothing else sets one");
 }
 
-struct StandardError;
+struct StandardError(Level);
 
 impl Subscriber for StandardError {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
-            && *metadata.level() <= Level::INFO
-            && metadata.target().starts_with("bnb")
+        metadata.is_event() && *metadata.level() <= self.0 && metadata.target().starts_with("bnb")
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(LevelFilter::INFO)
+        Some(self.0.into())
     }
 
     fn event(&self, event: &Event<'_>) {

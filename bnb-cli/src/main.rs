@@ -16,6 +16,7 @@ mod tokenizer;
 use std::process::ExitCode;
 
 use clap::Parser;
+use tracing::Level;
 
 /// Quantize, inspect and run language models in the formats of bitsandbytes.
 #[derive(Parser)]
@@ -30,7 +31,9 @@ struct Cli {
 fn main() -> ExitCode {
     // On wrong usage, clap exits with status 2.
     let cli = Cli::parse();
-    log::show_library_messages();
+    // The doctor's own report names the device that was picked.
+    let is_doctor = matches!(cli.command, commands::Command::Doctor(_));
+    log::show_library_messages(if is_doctor { Level::WARN } else { Level::INFO });
     match cli.command.run(&cli.shared) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::ClosedPipe>() => ExitCode::SUCCESS,

@@ -63,3 +63,12 @@ fn doctor_explains_each_device() {
         assert!(backend["usable"] == false && backend["reason"].is_string(), "{backend}");
     }
 }
+
+#[test]
+fn the_self_test_runs_on_the_named_gpu_alone() {
+    let mut command = bnb(["doctor", "--self-test", "--device", "cuda:1"]);
+    let report = stand_in(&mut command, "61,80").json();
+    let devices = &cuda(&report)["devices"];
+    assert!(devices[0]["self_test"].is_null(), "{devices}");
+    assert_eq!(devices[1]["self_test"]["passed"], bnb_conformance::cases().len());
+}
