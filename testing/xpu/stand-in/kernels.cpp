@@ -1,13 +1,15 @@
 // Modules and kernels, on Intel's OpenCL CPU runtime. It shares this process's addresses.
 #define CL_TARGET_OPENCL_VERSION 300
 #include <CL/cl.h>
+#include <unistd.h>
 
 #include <cstring>
-#include <memory>
-#include <sstream>
-#include <set>
-#include <vector>
+#include <fstream>
 #include <iterator>
+#include <memory>
+#include <set>
+#include <sstream>
+#include <vector>
 
 #include "stand_in.h"
 
@@ -50,10 +52,14 @@ struct Runtime {
     // Gives null, and the reason in `log`, if the module does not build.
     cl_program build(const std::string& spirv, std::string& log) {
         if (programs.count(spirv)) return programs[spirv];
-        cl_program program = clCreateProgramWithIL(context, spirv.data(), spirv.size(), nullptr);
+        std::string file = CACHE "/" + std::to_string(std::hash<std::string>()(spirv));
+        std::ifstream kept(file, std::ios::binary);
+        cl_program program =
+            kept ? restore(kept) : clCreateProgramWithIL(context, spirv.data(), spirv.size(), nullptr);
         if (!program) return log = "the module is not SPIR-V", nullptr;
         const char* options = "-cl-std=CL3.0 -cl-fp32-correctly-rounded-divide-sqrt";
         if (!clBuildProgram(program, 1, &device, options, nullptr, nullptr)) {
+            if (!kept) keep(program, file);
             return programs[spirv] = program;
         }
         size_t bytes = 0;
@@ -62,6 +68,24 @@ struct Runtime {
         clGetProgramBuildInfo(program, device, CL_PROGRAM_BUILD_LOG, bytes, log.data(), nullptr);
         clReleaseProgram(program);
         return nullptr;
+    }
+
+    // A build takes many seconds, so later processes start from its result.
+    static void keep(cl_program program, const std::string& file) {
+        size_t bytes = 0;
+        clGetProgramInfo(program, CL_PROGRAM_BINARY_SIZES, sizeof bytes, &bytes, nullptr);
+        std::string binary(bytes, 0), partial = file + "." + std::to_string(getpid());
+        char* start = binary.data();
+        if (clGetProgramInfo(program, CL_PROGRAM_BINARIES, sizeof start, &start, nullptr)) return;
+        bool written = bool(std::ofstream(partial, std::ios::binary) << binary << std::flush);
+        if (written) std::rename(partial.c_str(), file.c_str());
+    }
+
+    cl_program restore(std::ifstream& kept) {
+        std::vector<unsigned char> binary{std::istreambuf_iterator<char>(kept), {}};
+        const unsigned char* start = binary.data();
+        size_t bytes = binary.size();
+        return clCreateProgramWithBinary(context, 1, &device, &bytes, &start, nullptr, nullptr);
     }
 };
 

@@ -1,0 +1,9 @@
+//! The XPU backend under the real Level Zero loader, over the stand-in driver.
+
+mod errors;
+mod faults;
+mod headers;
+mod memory;
+mod stand_in;
+mod streams;
+mod strictness;
