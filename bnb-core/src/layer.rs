@@ -2,7 +2,7 @@
 
 use crate::format::Threshold;
 use crate::ops::{Int8Rows, MatmulShape, Outliers, Stored};
-use crate::{Buffer, DType, Error, Operation, Precision, Queue, Result, View, ViewMut};
+use crate::{DType, Error, Operation, Precision, Queue, Result, View, ViewMut};
 
 /// Runs a layer's matmul in a 16-bit type, whatever its input's type and on any device.
 ///
@@ -25,16 +25,6 @@ impl Autocast {
     /// The type of the output.
     pub fn dtype(self) -> DType {
         self.0
-    }
-
-    /// A rounded copy of `values`, unless they have the type already.
-    fn cast(self, queue: &mut Queue, values: View<'_>) -> Result<Option<Buffer>> {
-        if values.dtype() == self.0 {
-            return Ok(None);
-        }
-        let mut cast = queue.allocate(self.0, values.len())?;
-        queue.run(Operation::dequantize(Stored::Float(values), 0, cast.view_mut())?)?;
-        Ok(Some(cast))
     }
 }
 
@@ -64,23 +54,12 @@ impl<'a> Layer<'a> {
 
     /// `output = input * weight^T + bias`.
     pub fn forward(&self, queue: &mut Queue, input: View<'_>, output: ViewMut<'_>) -> Result<()> {
-        let cast_input = self.autocast(queue, input, &output)?;
-        let cast_bias =
-            self.bias.map(|bias| self.autocast(queue, bias, &output)).transpose()?.flatten();
-        let input = cast_input.as_ref().map_or(input, Buffer::view);
-        let bias = cast_bias.as_ref().map(Buffer::view).or(self.bias);
-        match (self.weight, self.threshold) {
-            (Stored::Int8(weight), _) => self.forward_int8(queue, input, weight, bias, output),
-            (_, Some(_)) => Err(Error::invalid("outlier threshold", "it needs an int8 weight")),
-            (weight, None) => queue.run(Operation::matmul(
-                self.shape,
-                input,
-                weight,
-                bias,
-                output,
-                self.precision(input),
-            )?),
-        }
+        self.rounded(queue, input, output.dtype(), |queue, input| match self.bias {
+            None => self.multiply(queue, input, None, output),
+            Some(bias) => self.rounded(queue, bias, output.dtype(), |queue, bias| {
+                self.multiply(queue, input, Some(bias), output)
+            }),
+        })
     }
 
     /// `grad_input = grad_output * weight`, with the decoded weight in every format.
@@ -90,35 +69,63 @@ impl<'a> Layer<'a> {
         grad_output: View<'_>,
         grad_input: ViewMut<'_>,
     ) -> Result<()> {
-        let cast = self.autocast(queue, grad_output, &grad_input)?;
-        let input = cast.as_ref().map_or(grad_output, Buffer::view);
-        queue.run(Operation::matmul_transposed(
-            self.shape,
-            input,
-            self.weight,
-            grad_input,
-            self.precision(input),
-        )?)
+        self.rounded(queue, grad_output, grad_input.dtype(), |queue, input| {
+            let precision = self.precision(input);
+            queue.run(Operation::matmul_transposed(
+                self.shape,
+                input,
+                self.weight,
+                grad_input,
+                precision,
+            )?)
+        })
+    }
+
+    fn multiply(
+        &self,
+        queue: &mut Queue,
+        input: View<'_>,
+        bias: Option<View<'_>>,
+        output: ViewMut<'_>,
+    ) -> Result<()> {
+        match (self.weight, self.threshold) {
+            (Stored::Int8(weight), _) => self.forward_int8(queue, input, weight, bias, output),
+            (_, Some(_)) => Err(Error::invalid("outlier threshold", "it needs an int8 weight")),
+            (weight, None) => {
+                let precision = self.precision(input);
+                queue.run(Operation::matmul(self.shape, input, weight, bias, output, precision)?)
+            }
+        }
     }
 
     fn precision(&self, input: View<'_>) -> Precision {
         self.precision.unwrap_or(Precision::default_for(input.dtype()))
     }
 
-    fn autocast(
+    /// Lends `work` the values, rounded to the autocast type if there is one.
+    fn rounded(
         &self,
         queue: &mut Queue,
         values: View<'_>,
-        output: &ViewMut<'_>,
-    ) -> Result<Option<Buffer>> {
+        output: DType,
+        work: impl FnOnce(&mut Queue, View<'_>) -> Result<()>,
+    ) -> Result<()> {
         match self.autocast {
-            None => Ok(None),
-            Some(autocast) if autocast.0 == output.dtype() => autocast.cast(queue, values),
-            Some(autocast) => Err(Error::DType {
-                what: "output",
-                expected: autocast.0.name(),
-                actual: output.dtype(),
-            }),
+            Some(Autocast(dtype)) if dtype != output => {
+                Err(Error::DType { what: "output", expected: dtype.name(), actual: output })
+            }
+            Some(Autocast(dtype)) if dtype != values.dtype() => {
+                queue.with_intermediate(values.len() * dtype.size(), |queue, memory| {
+                    let mut rounded = memory.cast(dtype)?;
+                    queue.run(Operation::dequantize(
+                        Stored::Float(values),
+                        0,
+                        rounded.reborrow(),
+                    )?)?;
+                    work(queue, rounded.as_view())
+                })
+            }
+            _ => work(queue, values),
         }
     }
 

@@ -8,7 +8,8 @@ pub struct Queue {
     backend: Arc<dyn Backend>,
     stream: Stream,
     workspace: Option<Buffer>,
-    intermediate: Option<Buffer>,
+    /// A stack, so that nested borrowers each find their own again.
+    intermediates: Vec<Buffer>,
 }
 
 impl Queue {
@@ -19,7 +20,7 @@ impl Queue {
 
     /// A queue on the caller's stream.
     pub fn on_stream(backend: Arc<dyn Backend>, stream: Stream) -> Self {
-        Self { backend, stream, workspace: None, intermediate: None }
+        Self { backend, stream, workspace: None, intermediates: Vec::new() }
     }
 
     /// The backend that does the work.
@@ -43,9 +44,9 @@ impl Queue {
         bytes: usize,
         work: impl FnOnce(&mut Self, ViewMut<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut memory = at_least(&*self.backend, self.intermediate.take(), bytes)?;
+        let mut memory = at_least(&*self.backend, self.intermediates.pop(), bytes)?;
         let result = work(self, memory.view_mut().slice(0..bytes)?);
-        self.intermediate = Some(memory);
+        self.intermediates.push(memory);
         result
     }
 
