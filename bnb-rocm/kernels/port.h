@@ -3,7 +3,7 @@
 
 #define KERNEL extern "C" __attribute__((global, amdgpu_flat_work_group_size(256, 256)))
 #define DEVICE __attribute__((device, always_inline)) inline
-#define GLOBAL
+#define GLOBAL __attribute__((address_space(1)))
 #ifndef SHARED
 #define SHARED(Type, name) __attribute__((shared)) Type name
 #endif

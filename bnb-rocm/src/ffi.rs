@@ -48,11 +48,11 @@ pub struct Properties {
     pub totalGlobalMem: usize,
     _limits: [u8; 92],
     pub multiProcessorCount: c_int,
-    _textures: [u8; 268],
+    _textures: [u8; 260],
     pub managedMemory: c_int,
     _board: [u8; 20],
     pub concurrentManagedAccess: c_int,
-    _reserved: [u8; 472],
+    _reserved: [u8; 480],
     pub gcnArchName: [u8; 256],
     _rest: [u8; 56],
 }

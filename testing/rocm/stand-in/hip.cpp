@@ -1,4 +1,4 @@
-// The HIP runtime, with two devices. Nothing runs until its own stream is waited on.
+// The HIP runtime, with two devices. Nothing runs until its stream or its device is waited on.
 #include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <sys/mman.h>

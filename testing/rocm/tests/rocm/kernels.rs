@@ -39,7 +39,7 @@ fn each_planted_fault_is_caught() {
             // SAFETY: the stand-in checks every access.
             let driver = unsafe { HipDriver::with_source(0, &source) }.unwrap();
             let backend: Arc<dyn bnb_core::Backend> =
-                Arc::new(GpuBackend::unchecked(Arc::new(driver)));
+                Arc::new(GpuBackend::unchecked(Arc::new(driver)).unwrap());
             let cases = bnb_conformance::cases();
             let mut cases = cases.iter().filter(|case| case.operation() == fault.operation);
             let failed = |outcome| matches!(outcome, bnb_conformance::Outcome::Failed(_));

@@ -6,4 +6,5 @@ mod headers;
 mod kernels;
 mod loading;
 mod streams;
+mod strictness;
 mod support;

@@ -138,7 +138,7 @@ pub fn foreign_memory(bytes: usize) -> *mut u8 {
 }
 
 pub fn backend(index: u32) -> Arc<GpuBackend> {
-    Arc::new(GpuBackend::unchecked(Arc::new(HipDriver::open(index).unwrap())))
+    Arc::new(GpuBackend::unchecked(Arc::new(HipDriver::open(index).unwrap())).unwrap())
 }
 
 pub fn values() -> Vec<f32> {
