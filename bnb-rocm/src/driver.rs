@@ -11,7 +11,7 @@ use crate::device::Device;
 use crate::{cache, compile, ffi};
 
 /// HIP counts a grid's threads in 32 bits.
-const MAX_BLOCKS: u32 = u32::MAX / THREADS as u32;
+const MAX_BLOCKS: u32 = u32::MAX / THREADS;
 
 /// An AMD GPU with the kernels loaded.
 #[derive(Debug)]
@@ -166,11 +166,11 @@ unsafe impl Driver for HipDriver {
             (&raw mut bytes).cast(),
             without_provenance_mut(ffi::LAUNCH_END),
         ];
-        let (threads, stream, extra) = (THREADS as u32, handle(stream), extra.as_mut_ptr());
+        let (stream, extra) = (handle(stream), extra.as_mut_ptr());
         // SAFETY: the caller's promise. HIP only reads the arguments, and before it returns.
         self.device.call(kernel.name(), |hip| unsafe {
             let launch = hip.hipModuleLaunchKernel;
-            launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, null_mut(), extra)
+            launch(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, null_mut(), extra)
         })
     }
 

@@ -9,7 +9,7 @@ use crate::support::*;
 const PRELUDE: &str = "namespace bnb {
 typedef unsigned u32;
 struct Arguments { u32* words; };
-struct Shared { u32 words[4]; };
+struct Shared { u32 words[4], more[4]; };
 ";
 
 /// Runs two blocks of `body` on four words, and returns them.
@@ -36,6 +36,10 @@ fn wrong_kernels_are_stopped() {
         ("a.words[0] = a.words[4];", "heap-buffer-overflow"),
         ("a.words[0] = *(u32*)((char*)a.words + 2);", "misaligned address"),
         ("SHARED(Shared, shared); shared.words[thread_index() % 5] = 1;", "out of bounds"),
+        (
+            "SHARED(Shared, shared); ((u32*)&shared)[thread_index() % 9] = 1;",
+            "heap-buffer-overflow",
+        ),
         ("if (thread_index() != 3) a.words[0] = shuffle_xor(1, 1);", "lanes miss a shuffle"),
         ("if (thread_index() >= WAVE) sync_threads();", "waves miss a barrier"),
         ("a.words[0] = shuffle_xor(1, WAVE);", "beyond its wave"),
