@@ -10,7 +10,10 @@ pub(crate) const UPDATE_DRIVER: &str = "install NVIDIA's driver, release 450 or 
 pub(crate) const NO_DEVICE: &str =
     "check that `nvidia-smi` lists a GPU and that CUDA_VISIBLE_DEVICES does not hide it";
 
-/// Whether `status` is `known`. A newer driver has codes that the enum lacks, so compare numbers.
+/// Whether `status` is `known`.
+///
+/// cudarc types a status as an enum, which a code newer than its bindings would not fit. So we use
+/// the newest bindings that have our calls, and never `match` on one.
 pub(crate) fn is(status: CUresult, known: CUresult) -> bool {
     status as u32 == known as u32
 }

@@ -70,6 +70,7 @@ type Script = fn(&mut Queue, Inputs<'_>, &mut Arena<'_>) -> Result<()>;
 pub fn every_kernel(backend: Arc<dyn Backend>) -> Result<()> {
     compare(backend, |queue, inputs, arena| {
         four_bit(queue, inputs, arena, Precision::Strict)?;
+        long_rows(queue, inputs, arena, Precision::Strict)?;
         int8(queue, inputs, arena)?;
         blockwise(queue, inputs, arena)?;
         optimizer(queue, inputs, arena)
@@ -79,6 +80,7 @@ pub fn every_kernel(backend: Arc<dyn Backend>) -> Result<()> {
 pub fn matrix_kernels(backend: Arc<dyn Backend>) -> Result<()> {
     compare(backend, |queue, inputs, arena| {
         four_bit(queue, inputs, arena, Precision::Fast)?;
+        long_rows(queue, inputs, arena, Precision::Fast)?;
         int8(queue, inputs, arena)
     })
 }
@@ -124,6 +126,10 @@ fn run(backend: Arc<dyn Backend>, script: Script) -> Result<(Vec<f32>, Vec<Outpu
     Ok((queue.download(outputs.as_view())?, list))
 }
 
+fn tolerance(precision: Precision) -> f32 {
+    if precision == Precision::Strict { 1e-5 } else { 1e-2 }
+}
+
 fn shape(rows: usize) -> MatmulShape {
     MatmulShape { rows, out_features: COLUMNS, in_features: DEPTH }
 }
@@ -152,7 +158,7 @@ fn four_bit(
         0,
         arena.exact("dequantize_4bit", DType::F16, len)?,
     )?)?;
-    let tolerance = if precision == Precision::Strict { 1e-5 } else { 1e-2 };
+    let tolerance = tolerance(precision);
     for (weight, rows) in
         [(weight, 1), (weight, 3), (weight, ROWS), (Stored::Float(values.slice(0..len)?), 2)]
     {
@@ -174,6 +180,44 @@ fn four_bit(
         output,
         precision,
     )?)
+}
+
+/// Rows in which every thread of a reduction has terms, with nested scales. Any bytes are codes.
+fn long_rows(
+    queue: &mut Queue,
+    inputs: Inputs<'_>,
+    arena: &mut Arena<'_>,
+    precision: Precision,
+) -> Result<()> {
+    let (Inputs { values, maps }, out_features, in_features) = (inputs, 4, 1024);
+    let (bytes, len) = (values.cast(DType::U8)?, out_features * in_features);
+    let (codes, absmax, offset) =
+        (bytes.slice(0..len / 64)?, values.slice(1..2)?, values.slice(2..3)?);
+    let scales = Scales::Nested { codes, absmax, map: maps[0], offset };
+    let weight =
+        Packed4bit::new(QuantType::Fp4, BlockSize::DEFAULT, len, bytes.slice(0..len / 2)?, scales)?;
+    for rows in [1, 2] {
+        let (shape, inputs) =
+            (MatmulShape { rows, out_features, in_features }, 0..rows * in_features);
+        let output = arena.take("matmul", DType::F32, rows * out_features, tolerance(precision))?;
+        queue.run(Operation::matmul(
+            shape,
+            values.slice(inputs.clone())?,
+            weight.into(),
+            None,
+            output,
+            precision,
+        )?)?;
+        let (codes, output) =
+            (bytes.cast(DType::I8)?, arena.exact("matmul_int8", DType::I32, rows * out_features)?);
+        queue.run(Operation::matmul_int8(
+            shape,
+            codes.slice(inputs)?,
+            codes.slice(len..2 * len)?,
+            output,
+        )?)?;
+    }
+    Ok(())
 }
 
 fn int8(queue: &mut Queue, Inputs { values, .. }: Inputs<'_>, arena: &mut Arena<'_>) -> Result<()> {

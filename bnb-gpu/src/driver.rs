@@ -17,12 +17,14 @@ pub struct DeviceInfo {
     pub compute_units: u32,
     /// Whether its module has the kernels that [need matrix units](Kernel::needs_matrix_units).
     pub matrix_units: bool,
+    /// Whether it is the graphics part of a processor, which is used only when it is asked for.
+    pub integrated: bool,
 }
 
 impl DeviceInfo {
-    /// A device without matrix units.
+    /// A discrete device without matrix units.
     pub fn new(id: DeviceId, description: String, compute_units: u32) -> Self {
-        Self { id, description, compute_units, matrix_units: false }
+        Self { id, description, compute_units, matrix_units: false, integrated: false }
     }
 }
 

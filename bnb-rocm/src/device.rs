@@ -74,7 +74,8 @@ impl Device {
         let (name, architecture) = (ffi::text(&found.name), ffi::text(&found.gcnArchName));
         let gibibytes = found.totalGlobalMem as f64 / f64::from(1 << 30);
         let description = format!("{name}, {architecture}, {gibibytes:.1} GiB");
-        let info = DeviceInfo::new(id, description, found.multiProcessorCount.max(1) as u32);
+        let mut info = DeviceInfo::new(id, description, found.multiProcessorCount.max(1) as u32);
+        info.integrated = found.integrated != 0;
         let migrates_memory = found.managedMemory != 0 && found.concurrentManagedAccess != 0;
         Ok(Self { hip, info, architecture, migrates_memory })
     }

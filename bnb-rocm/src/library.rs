@@ -23,8 +23,10 @@ const HIPRTC_NAMES: &[&str] = &[
     "hiprtc0701.dll",
     "hiprtc0700.dll",
     "hiprtc0604.dll",
+    "hiprtc0603.dll",
     "hiprtc0602.dll",
     "hiprtc0601.dll",
+    "hiprtc0600.dll",
 ];
 
 const ADVICE: &str = "Install ROCm 6 or later, or set ROCM_PATH to where it is";

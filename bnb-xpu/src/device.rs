@@ -119,11 +119,13 @@ unsafe fn describe(
     let gib = memories.iter().map(|memory| memory.totalSize as f64).sum::<f64>() / 2f64.powi(30);
     let cores = properties.numSlices.saturating_mul(properties.numSubslicesPerSlice).max(1);
     let description = format!("{}, {cores} Xe cores, {gib:.1} GiB", call::text(&properties.name));
+    let mut info = DeviceInfo::new(DeviceId { kind: DeviceKind::Xpu, index }, description, cores);
+    info.integrated = properties.flags & ZE_DEVICE_PROPERTY_FLAG_INTEGRATED != 0;
     Ok(Some(Device {
         api,
         driver,
         handle,
-        info: DeviceInfo::new(DeviceId { kind: DeviceKind::Xpu, index }, description, cores),
+        info,
         compute_group: compute_group as u32,
         allocation_limit: properties.maxMemAllocSize,
         clock: Clock {

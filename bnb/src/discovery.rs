@@ -24,7 +24,7 @@ impl DeviceOptions {
         Self::default()
     }
 
-    /// Asks for `auto` (the first usable GPU, or else the host), `cpu`, `cuda:1` and so on.
+    /// Asks for `auto` (the first usable discrete GPU, or else the host), `cpu`, `cuda:1` and so on.
     pub fn with_choice(self, choice: impl Into<String>) -> Self {
         Self { choice: Some(choice.into()), ..self }
     }
@@ -60,6 +60,8 @@ pub fn backends() -> Vec<BackendStatus> {
             let vendor = Vendor::of(kind);
             let devices = vendor.ok_or_else(|| not_compiled(kind, kind.name()));
             let devices = devices.and_then(Vendor::present);
+            let devices =
+                devices.map(|gpus| gpus.into_iter().map(|gpu| (gpu.id, gpu.description)).collect());
             BackendStatus { kind, compiled: vendor.is_some(), devices }
         }
     };

@@ -4,10 +4,16 @@ use std::sync::Arc;
 
 use bnb_core::{Backend, DeviceId, DeviceKind, Error, Result};
 
+pub(crate) struct Gpu {
+    pub id: DeviceId,
+    pub description: String,
+    integrated: bool,
+}
+
 pub(crate) struct Vendor {
     kind: DeviceKind,
-    /// The devices that the backend supports, each with its description.
-    devices: fn() -> Result<Vec<(DeviceId, String)>>,
+    /// The devices that the backend supports.
+    devices: fn() -> Result<Vec<Gpu>>,
     /// Opens a device by its index, and checks its kernels.
     pub open: fn(u32) -> Result<Arc<dyn Backend>>,
 }
@@ -18,7 +24,14 @@ macro_rules! vendor {
         Vendor {
             kind: DeviceKind::$kind,
             devices: || {
-                Ok($backend::devices()?.into_iter().map(|gpu| (gpu.id, gpu.description)).collect())
+                Ok($backend::devices()?
+                    .into_iter()
+                    .map(|gpu| Gpu {
+                        id: gpu.id,
+                        description: gpu.description,
+                        integrated: gpu.integrated,
+                    })
+                    .collect())
             },
             open: |index| Ok(Arc::new($backend::open(index)?)),
         }
@@ -41,18 +54,23 @@ impl Vendor {
     }
 
     /// Its devices, and those that it left out before them, since opening one says why.
-    pub fn present(&self) -> Result<Vec<(DeviceId, String)>> {
+    pub fn present(&self) -> Result<Vec<Gpu>> {
         let mut present = Vec::new();
-        for (id, description) in (self.devices)()? {
-            let left_out = (present.len() as u32..id.index).map(|index| DeviceId { index, ..id });
-            present.extend(left_out.map(|id| (id, "an unsupported GPU".to_owned())));
-            present.push((id, description));
+        for gpu in (self.devices)()? {
+            let left_out =
+                (present.len() as u32..gpu.id.index).map(|index| DeviceId { index, ..gpu.id });
+            present.extend(left_out.map(|id| Gpu {
+                id,
+                description: "an unsupported GPU".into(),
+                integrated: false,
+            }));
+            present.push(gpu);
         }
         Ok(present)
     }
 }
 
-/// The first GPU that opens. Each one before it is passed over with a warning.
+/// The first discrete GPU that opens. Each one before it is passed over with a warning.
 pub(crate) fn first_usable(vendors: &[Vendor]) -> Option<Arc<dyn Backend>> {
     for vendor in vendors {
         let devices = vendor.present().inspect_err(|error| match error {
@@ -63,7 +81,14 @@ pub(crate) fn first_usable(vendors: &[Vendor]) -> Option<Arc<dyn Backend>> {
             Error::Unavailable { .. } => tracing::debug!("{error}"),
             _ => tracing::warn!("passed over {}: {error}", vendor.kind.name()),
         });
-        for (id, description) in devices.unwrap_or_default() {
+        for Gpu { id, description, integrated } in devices.unwrap_or_default() {
+            if integrated {
+                // It shares the memory whose bandwidth already bounds the CPU's kernels.
+                tracing::info!(
+                    "passed over {id} ({description}): an integrated GPU is used only by name"
+                );
+                continue;
+            }
             match (vendor.open)(id.index) {
                 Ok(backend) => return Some(backend),
                 Err(Error::Unavailable { reason, .. }) => {
@@ -84,8 +109,16 @@ mod tests {
         Err(Error::Unavailable { device: "gpu".into(), reason: "it is broken".into() })
     }
 
-    fn two_devices() -> Result<Vec<(DeviceId, String)>> {
-        Ok([0, 1].map(|index| (DeviceId { kind: DeviceKind::Rocm, index }, String::new())).into())
+    fn gpu(index: u32, integrated: bool) -> Gpu {
+        Gpu {
+            id: DeviceId { kind: DeviceKind::Rocm, index },
+            description: String::new(),
+            integrated,
+        }
+    }
+
+    fn two_devices() -> Result<Vec<Gpu>> {
+        Ok(vec![gpu(0, false), gpu(1, false)])
     }
 
     #[test]
@@ -96,6 +129,11 @@ mod tests {
             Vendor { kind, devices: two_devices, open: |_| unavailable() },
             Vendor {
                 kind,
+                devices: || Ok(vec![gpu(0, true)]),
+                open: |_| panic!("it is integrated"),
+            },
+            Vendor {
+                kind,
                 devices: two_devices,
                 open: |index| match index {
                     1 => Ok(Arc::new(bnb_core::Reference)),
@@ -104,7 +142,7 @@ mod tests {
             },
             Vendor { kind, devices: || panic!("an earlier one works"), open: |_| unavailable() },
         ];
-        assert!(first_usable(&vendors[..2]).is_none());
+        assert!(first_usable(&vendors[..3]).is_none());
         assert!(first_usable(&vendors).is_some());
     }
 }

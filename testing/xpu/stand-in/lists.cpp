@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Command {
 struct _ze_command_list_handle_t : Child {
     using Child::Child;
     std::vector<Command> pending;
+    std::optional<std::chrono::steady_clock::time_point> first_reading;
 };
 
 static std::set<ze_command_list_handle_t> lists;
@@ -71,10 +73,11 @@ ze_result_t defer(ze_command_list_handle_t list, ze_event_handle_t signal, uint3
     return ZE_RESULT_SUCCESS;
 }
 
-// Wraps a millisecond after its first reading.
-static uint64_t clock_ticks() {
-    static const auto first = std::chrono::steady_clock::now();
-    double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - first).count();
+// Wraps a millisecond after each list's first reading.
+static uint64_t clock_ticks(ze_command_list_handle_t list) {
+    auto now = std::chrono::steady_clock::now();
+    if (!list->first_reading) list->first_reading = now;
+    double seconds = std::chrono::duration<double>(now - *list->first_reading).count();
     uint64_t ticks = uint64_t(seconds * TICKS_PER_SECOND) - TICKS_PER_SECOND / 1000;
     return ticks & ((1ull << TIMESTAMP_BITS) - 1);
 }
@@ -138,7 +141,7 @@ TABLE(CommandList, command_list) {
         REQUIRE(place_of(target, 8) == Place::Device && uintptr_t(target) % 8 == 0,
                 INVALID_ARGUMENT, "a timestamp's place is not 8 aligned bytes on the device");
         return defer(list, signal, waits, [=] {
-            *target = clock_ticks();
+            *target = clock_ticks(list);
             return ZE_RESULT_SUCCESS;
         });
     };

@@ -62,6 +62,7 @@ fn our_declarations_match_amds() {
         name,
         totalGlobalMem,
         multiProcessorCount,
+        integrated,
         managedMemory,
         concurrentManagedAccess,
         gcnArchName

@@ -1,10 +1,12 @@
 use std::process::Command;
+use std::sync::Arc;
 
-use bnb_core::{Backend, Error, Result, Stream};
+use bnb_core::{Backend, Error, Queue, Result, Stream};
+use bnb_gpu::GpuBackend;
 use bnb_xpu::XpuDriver;
 use level_zero_sys::*;
 
-use crate::stand_in::{RoundTrip, StandIn, queue};
+use crate::stand_in::{RoundTrip, StandIn};
 
 #[test]
 fn the_device_is_listed_and_passes_its_check() {
@@ -78,8 +80,8 @@ fn errors_while_working_are_reported() {
         "zeCommandListAppendWriteGlobalTimestamp",
     ];
     each_is_reported(&calls, || {
-        let mut queue = queue();
-        let backend = queue.backend().clone();
+        let backend = Arc::new(GpuBackend::unchecked(Arc::new(XpuDriver::open(0)?))?);
+        let mut queue = Queue::new(backend.clone());
         assert_eq!(RoundTrip::run(&mut queue, 7)?, RoundTrip::expected(7));
         backend.time(Stream::DEFAULT, &mut || Ok(())).map(drop)
     });
