@@ -297,7 +297,7 @@ unsafe impl Driver for XpuDriver {
         let kernel = self.module.kernel(kernel).ok_or(missing)?;
         let grid = ze_group_count_t { groupCountX: blocks, groupCountY: 1, groupCountZ: 1 };
         let (size, value) = (arguments.len(), arguments.as_ptr().cast());
-        // SAFETY: the caller vouches for the arguments, and the lock covers both uses of the kernel.
+        // SAFETY: the caller vouches for the arguments, and the lock covers both calls.
         self.start(stream, |list| unsafe {
             call!(api, zeKernelSetArgumentValue(kernel, 0, size, value))?;
             call!(

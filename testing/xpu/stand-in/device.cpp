@@ -68,7 +68,8 @@ TABLE(Device, device) {
         properties->maxMemAllocSize = ALLOCATION_LIMIT;
         properties->numSlices = properties->numSubslicesPerSlice = 2;
         bool in_hertz = properties->stype == ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2;
-        properties->timerResolution = in_hertz ? TICKS_PER_SECOND : 1'000'000'000 / TICKS_PER_SECOND;
+        properties->timerResolution =
+            in_hertz ? TICKS_PER_SECOND : 1'000'000'000 / TICKS_PER_SECOND;
         properties->timestampValidBits = TIMESTAMP_BITS;
         std::strcpy(properties->name, "Level Zero stand-in on the CPU");
         return ZE_RESULT_SUCCESS;
@@ -78,7 +79,8 @@ TABLE(Device, device) {
         auto fill = [](uint32_t, auto& memory) { memory.totalSize = MEMORY_BYTES; };
         return enumerate(1, wanted, memories, fill);
     };
-    table.pfnGetCommandQueueGroupProperties = [](ze_device_handle_t, uint32_t* wanted, auto* groups) {
+    table.pfnGetCommandQueueGroupProperties = [](ze_device_handle_t, uint32_t* wanted,
+                                                 auto* groups) {
         ENTER(zeDeviceGetCommandQueueGroupProperties);
         return enumerate(2, wanted, groups, [](uint32_t index, auto& group) {
             group.flags = ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY;

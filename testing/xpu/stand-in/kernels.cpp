@@ -55,7 +55,8 @@ struct Runtime {
         std::string file = CACHE "/" + std::to_string(std::hash<std::string>()(spirv));
         std::ifstream kept(file, std::ios::binary);
         cl_program program =
-            kept ? restore(kept) : clCreateProgramWithIL(context, spirv.data(), spirv.size(), nullptr);
+            kept ? restore(kept)
+                 : clCreateProgramWithIL(context, spirv.data(), spirv.size(), nullptr);
         if (!program) return log = "the module is not SPIR-V", nullptr;
         const char* options = "-cl-std=CL3.0 -cl-fp32-correctly-rounded-divide-sqrt";
         if (!clBuildProgram(program, 1, &device, options, nullptr, nullptr)) {
@@ -103,14 +104,16 @@ bool are_the_needed_options(const char* flags) {
                                           "-ze-opt-greater-than-4GB-buffer-required"};
 }
 
-ze_result_t run(cl_kernel kernel, const std::vector<uint8_t>& argument, size_t group, size_t groups) {
+ze_result_t run(cl_kernel kernel, const std::vector<uint8_t>& argument, size_t group,
+                size_t groups) {
     count("kernels run", 1);
     cl_int error = clSetKernelArg(kernel, 0, argument.size(), argument.data());
     size_t items = group * groups;
     cl_command_queue queue = runtime().queue;
     bool within = within_bounds([&] {
         if (error) return;
-        error = clEnqueueNDRangeKernel(queue, kernel, 1, nullptr, &items, &group, 0, nullptr, nullptr);
+        error =
+            clEnqueueNDRangeKernel(queue, kernel, 1, nullptr, &items, &group, 0, nullptr, nullptr);
         if (!error) error = clFinish(queue);
     });
     char name[128] = {};
@@ -203,7 +206,8 @@ TABLE(Kernel, kernel) {
         ENTER(zeKernelSetGroupSize);
         size_t required[3] = {};
         clGetKernelWorkGroupInfo(kernel->compiled.get(), runtime().device,
-                                 CL_KERNEL_COMPILE_WORK_GROUP_SIZE, sizeof required, required, nullptr);
+                                 CL_KERNEL_COMPILE_WORK_GROUP_SIZE, sizeof required, required,
+                                 nullptr);
         REQUIRE(x == required[0] && y == required[1] && z == required[2],
                 INVALID_GROUP_SIZE_DIMENSION, "a group size is not the one in the module");
         kernel->group_size = x;

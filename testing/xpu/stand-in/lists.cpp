@@ -60,7 +60,8 @@ ze_result_t drain_every_list() {
 
 ze_context_handle_t context_of(ze_command_list_handle_t list) { return list->context; }
 
-ze_result_t defer(ze_command_list_handle_t list, ze_event_handle_t signal, uint32_t waits, Work work) {
+ze_result_t defer(ze_command_list_handle_t list, ze_event_handle_t signal, uint32_t waits,
+                  Work work) {
     REQUIRE(waits == 0, UNSUPPORTED_FEATURE, "commands that wait for events are not modelled");
     if (signal) {
         REQUIRE(!signal->signalled && !signal->pending_on, INVALID_SYNCHRONIZATION_OBJECT,
@@ -185,7 +186,8 @@ TABLE(Event, event) {
         REQUIRE(event->signalled || event->pending_on, INVALID_SYNCHRONIZATION_OBJECT,
                 "a wait would never end");
         // A lost device does nothing later, so an injected error also ends the work.
-        ze_result_t drained = event->signalled ? ZE_RESULT_SUCCESS : drain(event->pending_on, event);
+        ze_result_t drained =
+            event->signalled ? ZE_RESULT_SUCCESS : drain(event->pending_on, event);
         ze_result_t injected = enter("zeEventHostSynchronize");
         return injected ? injected : drained;
     };

@@ -51,7 +51,8 @@ bool within_bounds(const std::function<void()>& kernel);
 // lists.cpp
 using Work = std::function<ze_result_t()>;
 // Keeps `work` until something waits for it.
-ze_result_t defer(ze_command_list_handle_t list, ze_event_handle_t signal, uint32_t waits, Work work);
+ze_result_t defer(ze_command_list_handle_t list, ze_event_handle_t signal, uint32_t waits,
+                  Work work);
 ze_context_handle_t context_of(ze_command_list_handle_t list);
 ze_result_t drain_every_list();
 
