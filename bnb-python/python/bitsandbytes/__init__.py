@@ -1,0 +1,25 @@
+"""The API of bitsandbytes on the kernels of bnb-rs, an independent implementation."""
+
+from . import _native, _ops, autograd, cextension, functional, nn, optim, utils
+from .autograd._functions import MatmulLtState, matmul, matmul_4bit
+
+__version__ = f"0.50.2+rs.{_native.VERSION}"
+
+# accelerate and transformers look at these two.
+features = {"multi_backend"}
+supported_torch_devices = {"cpu", "cuda", "xpu", "hpu", "npu", "mps"}
+
+__all__ = [
+    "MatmulLtState",
+    "_ops",
+    "autograd",
+    "cextension",
+    "features",
+    "functional",
+    "matmul",
+    "matmul_4bit",
+    "nn",
+    "optim",
+    "supported_torch_devices",
+    "utils",
+]

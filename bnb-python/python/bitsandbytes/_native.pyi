@@ -1,0 +1,82 @@
+"""The Rust kernels.
+
+Every tensor is a plain, contiguous one, and all of a call's are on one CPU, CUDA or ROCm device.
+Outputs are written in place and may overlap no other argument. Only lengths count, not shapes.
+Anything else raises `TypeError` or `ValueError`; a device's failure raises `RuntimeError`.
+"""
+
+from torch import Tensor
+
+# Second-level scales, the map and the offset, all float32. `absmax` is then uint8.
+_Nested = tuple[Tensor, Tensor, Tensor]
+# "nf4" or "fp4", the number of values, the block size, the codes in any storage type, `absmax`.
+_Weight4bit = tuple[str, int, int, Tensor, Tensor, _Nested | None]
+# float32 values, or uint8 codes with their `absmax` and map.
+_State = tuple[Tensor, Tensor | None, Tensor | None]
+
+VERSION: str
+
+def backends() -> list[tuple[str, str]]: ...
+def table_4bit(quant_type: str) -> list[float]: ...
+def dynamic_map(signed: bool) -> list[float]: ...
+def nested_offset(absmax_on_cpu: Tensor) -> float: ...
+def quantize_4bit(
+    input: Tensor, quant_type: str, blocksize: int, packed: Tensor, absmax: Tensor
+) -> None: ...
+def dequantize_4bit(weight: _Weight4bit, output: Tensor) -> None: ...
+def matmul_4bit(
+    input: Tensor,
+    weight: _Weight4bit,
+    shape: tuple[int, int, int],  # rows, out_features, in_features
+    bias: Tensor | None,
+    output: Tensor,
+    backward: bool,  # input @ weight, with no bias, in place of input @ weight.T
+) -> None: ...
+def quantize_blockwise(
+    input: Tensor, map: Tensor, blocksize: int, codes: Tensor, absmax: Tensor
+) -> None: ...
+def dequantize_blockwise(
+    codes: Tensor, absmax: Tensor, map: Tensor, blocksize: int, output: Tensor
+) -> None: ...
+def quantize_int8_rows(
+    input: Tensor,
+    shape: tuple[int, int],
+    threshold: float,
+    codes: Tensor,
+    scales: Tensor,
+    outlier_columns: Tensor | None,  # with a threshold: int32 [columns], ascending, then -1s
+) -> None: ...
+def quantize_int8_columns(
+    input: Tensor, shape: tuple[int, int], threshold: float, codes: Tensor, scales: Tensor
+) -> None: ...
+def dequantize_int8(
+    codes: Tensor, scales: Tensor, shape: tuple[int, int], output: Tensor
+) -> None: ...
+def matmul_int8(
+    input: Tensor, weight: Tensor, shape: tuple[int, int, int], output: Tensor
+) -> None: ...
+def dequantize_product(
+    sums: Tensor, input_scales: Tensor, weight_scales: Tensor, bias: Tensor | None, output: Tensor
+) -> None: ...
+def linear_int8(
+    input: Tensor,  # floats, which it quantizes; `backward` uses the decoded weight instead
+    weight: tuple[Tensor, Tensor],  # codes and row scales
+    shape: tuple[int, int, int],
+    threshold: float,
+    bias: Tensor | None,
+    output: Tensor,
+    backward: bool,
+) -> None: ...
+def optimizer_step(
+    rule: str,  # adam, ademamix, lion, sgd, rmsprop or adagrad; `max_unorm` makes LAMB and LARS
+    # lr, weight_decay, gnorm_scale, max_unorm, beta1, beta2, beta3, alpha, eps, t_alpha, t_beta3,
+    # nesterov. A missing one is 0, but gnorm_scale is 1. SGD's betas are its momentum and
+    # dampening, and RMSprop's beta1 is its alpha.
+    settings: dict[str, float],
+    step: int,  # from 1
+    parameter: Tensor,
+    gradient: Tensor,
+    states: list[_State],  # AdEMAMix: the fast average, the slow one, the squares
+    update_norm: Tensor | None,  # float32 [1], exactly when max_unorm > 0
+    rounding_seed: int | None,
+) -> None: ...

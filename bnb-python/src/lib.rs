@@ -1,0 +1,34 @@
+//! The native module of the `bitsandbytes` package. `_native.pyi` describes its functions.
+//!
+//! It borrows tensors through their Python methods, so it does not link to PyTorch.
+#![cfg(feature = "python")]
+
+mod call;
+mod devices;
+mod int8;
+mod openmp;
+mod optimizer;
+mod quantize;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::devices::backends;
+    #[pymodule_export]
+    use crate::int8::{
+        dequantize_int8, dequantize_product, linear_int8, matmul_int8, quantize_int8_columns,
+        quantize_int8_rows,
+    };
+    #[pymodule_export]
+    use crate::optimizer::optimizer_step;
+    #[pymodule_export]
+    use crate::quantize::{
+        dequantize_4bit, dequantize_blockwise, dynamic_map, matmul_4bit, nested_offset,
+        quantize_4bit, quantize_blockwise, table_4bit,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

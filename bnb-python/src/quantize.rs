@@ -1,0 +1,162 @@
+//! 4-bit and blockwise operations.
+
+use bnb_core::format::{self, signed_map, unsigned_map};
+use bnb_core::ops::{MatmulShape, Packed4bit, Scales, Stored};
+use bnb_core::{BlockSize, Layer, Operation, QuantType};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::call::{Call, Tensor, raise};
+
+type Nested<'py> = (Tensor<'py>, Tensor<'py>, Tensor<'py>);
+type Weight4bit<'py> = (String, usize, usize, Tensor<'py>, Tensor<'py>, Option<Nested<'py>>);
+
+pub type Shape = (usize, usize, usize);
+
+pub fn matmul_shape((rows, out_features, in_features): Shape) -> MatmulShape {
+    MatmulShape { rows, out_features, in_features }
+}
+
+fn stored<'a, 'py>(call: &'a Call<'py>, weight: &Weight4bit<'py>) -> PyResult<Stored<'a>> {
+    let (quant_type, len, block_size, packed, absmax, nested) = weight;
+    let scales = match nested {
+        None => Scales::Plain(call.read(absmax)?),
+        Some((second_level, map, offset)) => Scales::Nested {
+            codes: call.read(absmax)?,
+            absmax: call.read(second_level)?,
+            map: call.read(map)?,
+            offset: call.read(offset)?,
+        },
+    };
+    let (quant_type, block_size) =
+        (quant_type.parse().map_err(raise)?, BlockSize::new(*block_size).map_err(raise)?);
+    Ok(Packed4bit::new(quant_type, block_size, *len, call.read_bytes(packed)?, scales)
+        .map_err(raise)?
+        .into())
+}
+
+/// Runs a layer's forward or backward pass.
+pub fn pass<'py>(
+    call: &Call<'py>,
+    layer: Layer<'_>,
+    input: &Tensor<'py>,
+    output: &Tensor<'py>,
+    backward: bool,
+) -> PyResult<()> {
+    if backward && layer.bias.is_some() {
+        return Err(PyValueError::new_err("the backward pass takes no bias"));
+    }
+    let (input, output) = (call.read(input)?, call.write(output)?);
+    call.run(|queue| {
+        if backward {
+            layer.backward(queue, input, output)
+        } else {
+            layer.forward(queue, input, output)
+        }
+    })
+}
+
+#[pyfunction]
+pub fn table_4bit(quant_type: &str) -> PyResult<Vec<f32>> {
+    Ok(quant_type.parse::<QuantType>().map_err(raise)?.table().to_vec())
+}
+
+#[pyfunction]
+pub fn dynamic_map(signed: bool) -> Vec<f32> {
+    if signed { signed_map() } else { unsigned_map() }.to_vec()
+}
+
+#[pyfunction]
+pub fn nested_offset(absmax: Tensor<'_>) -> PyResult<f32> {
+    Ok(format::nested_offset(Call::new(absmax.py()).read(&absmax)?.as_slice().map_err(raise)?))
+}
+
+#[pyfunction]
+pub fn quantize_4bit<'py>(
+    input: Tensor<'py>,
+    quant_type: &str,
+    blocksize: usize,
+    packed: Tensor<'py>,
+    absmax: Tensor<'py>,
+) -> PyResult<()> {
+    let call = Call::new(input.py());
+    let (input, packed, absmax) =
+        (call.read(&input)?, call.write_bytes(&packed)?, call.write(&absmax)?);
+    call.run(|queue| {
+        queue.run(Operation::quantize_4bit(
+            input,
+            quant_type.parse()?,
+            BlockSize::new(blocksize)?,
+            packed,
+            absmax,
+        )?)
+    })
+}
+
+#[pyfunction]
+pub fn dequantize_4bit<'py>(weight: Weight4bit<'py>, output: Tensor<'py>) -> PyResult<()> {
+    decode_all(&Call::new(output.py()), |call| stored(call, &weight), &output)
+}
+
+pub fn decode_all<'a, 'py>(
+    call: &'a Call<'py>,
+    source: impl FnOnce(&'a Call<'py>) -> PyResult<Stored<'a>>,
+    output: &Tensor<'py>,
+) -> PyResult<()> {
+    let (source, output) = (source(call)?, call.write(output)?);
+    if output.len() != source.len() {
+        return Err(raise(bnb_core::Error::Length {
+            what: "output",
+            expected: source.len(),
+            actual: output.len(),
+        }));
+    }
+    call.run(|queue| queue.run(Operation::dequantize(source, 0, output)?))
+}
+
+#[pyfunction]
+pub fn matmul_4bit<'py>(
+    input: Tensor<'py>,
+    weight: Weight4bit<'py>,
+    shape: Shape,
+    bias: Option<Tensor<'py>>,
+    output: Tensor<'py>,
+    backward: bool,
+) -> PyResult<()> {
+    let call = Call::new(input.py());
+    let mut layer = Layer::new(matmul_shape(shape), stored(&call, &weight)?);
+    layer.bias = call.read_optional(bias.as_ref())?;
+    pass(&call, layer, &input, &output, backward)
+}
+
+#[pyfunction]
+pub fn quantize_blockwise<'py>(
+    input: Tensor<'py>,
+    map: Tensor<'py>,
+    blocksize: usize,
+    codes: Tensor<'py>,
+    absmax: Tensor<'py>,
+) -> PyResult<()> {
+    let call = Call::new(input.py());
+    let (input, map, codes, absmax) =
+        (call.read(&input)?, call.read(&map)?, call.write(&codes)?, call.write(&absmax)?);
+    call.run(|queue| {
+        queue.run(Operation::quantize_blockwise(input, map, blocksize, codes, absmax)?)
+    })
+}
+
+#[pyfunction]
+pub fn dequantize_blockwise<'py>(
+    codes: Tensor<'py>,
+    absmax: Tensor<'py>,
+    map: Tensor<'py>,
+    blocksize: usize,
+    output: Tensor<'py>,
+) -> PyResult<()> {
+    let call = Call::new(codes.py());
+    let (codes, absmax, map, output) =
+        (call.read(&codes)?, call.read(&absmax)?, call.read(&map)?, call.write(&output)?);
+    call.run(|queue| {
+        queue.run(Operation::dequantize_blockwise(codes, absmax, map, blocksize, output)?)
+    })
+}
