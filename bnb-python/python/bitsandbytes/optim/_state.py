@@ -1,0 +1,128 @@
+"""The layout of one parameter's state, in memory and in a `state_dict`."""
+
+import sys
+from typing import Any
+
+import torch
+
+from .. import _native
+from ._rules import TWO_STATE_RULES
+
+BLOCK = 256
+# Nesting the tensors hides them from code that would cast or gather them like the parameter.
+WRAPPER = "__bnb_optimizer_quant_state__"
+
+State = dict[str, Any]
+
+
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor. The module is slow to import, and loaded if one exists."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The values that this process holds, sharing their memory."""
+    tensor = tensor.detach()
+    return tensor.to_local() if is_distributed(tensor) else tensor
+
+
+def shard_of(parameter: torch.Tensor) -> str | None:
+    """Names this process's part of the parameter, unless it holds all of it."""
+    if not is_distributed(parameter):
+        return None
+    mesh = parameter.device_mesh
+    parts = [
+        f"{index} of {size} by {placement}"
+        for index, size, placement in zip(
+            mesh.get_coordinate(), mesh.shape, parameter.placements, strict=True
+        )
+        if size > 1 and not placement.is_replicate()
+    ]
+    return ", ".join(parts) or None
+
+
+def _layout(rule: str, values: torch.Tensor, eight_bit: bool) -> dict[str, tuple[Any, Any]]:
+    """The shape and the type of each tensor."""
+    layout = {}
+    for index in (1, 2) if rule in TWO_STATE_RULES else (1,):
+        rows = (2,) if (rule, index) == ("ademamix", 1) else ()
+        dtype = torch.uint8 if eight_bit else torch.float32
+        layout[f"state{index}"] = ((*rows, *values.shape), dtype)
+        if eight_bit:
+            layout[f"qmap{index}"] = ((256,), torch.float32)
+            layout[f"absmax{index}"] = ((*rows, -(-values.numel() // BLOCK)), torch.float32)
+    return layout
+
+
+def create(rule: str, parameter: torch.Tensor, config: dict[str, Any]) -> State:
+    """The state before the first step."""
+    values = local(parameter)
+    eight_bit = config["optim_bits"] == 8 and parameter.numel() >= config["min_8bit_size"]
+    state: State = {"step": 0}
+    for key, (shape, dtype) in _layout(rule, values, eight_bit).items():
+        if key.startswith("qmap"):
+            entries = _native.dynamic_map(key == "qmap1")
+            state[key] = torch.tensor(entries, dtype=dtype, device=values.device)
+        else:
+            state[key] = torch.zeros(shape, dtype=dtype, device=values.device)
+    if shard := shard_of(parameter):
+        state["shard"] = shard
+    return state
+
+
+def moments(rule: str, state: State) -> list[Any]:
+    """The state as the kernel takes it."""
+    first, second = (
+        (state.get(f"state{index}"), state.get(f"absmax{index}"), state.get(f"qmap{index}"))
+        for index in (1, 2)
+    )
+    if rule != "ademamix":
+        return [first, second] if rule in TWO_STATE_RULES else [first]
+    values, absmax, code = first
+    assert values is not None
+    return [
+        *((values[row], None if absmax is None else absmax[row], code) for row in (0, 1)),
+        second,
+    ]
+
+
+def pack(state: State) -> State:
+    """The saved form, which shares the live tensors."""
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    rest = {key: value for key, value in state.items() if key not in tensors}
+    return {**rest, WRAPPER: tensors} if tensors else rest
+
+
+def unpack(rule: str, parameter: torch.Tensor, saved: State, move: bool) -> State:
+    """A checked copy of saved state, with or without the wrapper."""
+    state = {**saved, **saved.get(WRAPPER, {})}
+    state.pop(WRAPPER, None)
+    if not state:
+        return state
+    if rule == "sgd" and state.get("momentum_buffer") is not None:
+        # The rule only asks whether a step is the first.
+        state = {"step": 1, "state1": state["momentum_buffer"].float()}
+    values = local(parameter)
+    layout = _layout(rule, values, getattr(state.get("state1"), "dtype", None) == torch.uint8)
+    if "unorm_vec" in state:
+        layout["unorm_vec"] = ((1,), torch.float32)
+    if state.keys() - {"shard"} != {"step", *layout}:
+        raise ValueError(f"it holds {sorted(state)}, but {rule} needs {sorted(['step', *layout])}")
+    if state.get("shard") != shard_of(parameter):
+        found, needed = (name or "the whole" for name in (state.get("shard"), shard_of(parameter)))
+        raise ValueError(f"it is for another shard ({found}) than this process's ({needed})")
+    state["step"] = int(state["step"])
+    if state["step"] < 0:
+        raise ValueError(f"its step is {state['step']}")
+    for key, (shape, dtype) in layout.items():
+        tensor = state[key]
+        if not isinstance(tensor, torch.Tensor):
+            raise ValueError(f"{key} is not a tensor")
+        if (tensor.shape, tensor.dtype) != (shape, dtype):
+            raise ValueError(
+                f"{key} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} {list(shape)}"
+            )
+        device = values.device if move else tensor.device
+        state[key] = tensor.detach().to(device, copy=True).contiguous()
+    return state

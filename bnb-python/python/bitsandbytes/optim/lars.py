@@ -1,0 +1,68 @@
+"""LARS."""
+
+from typing import Any
+
+from ._variants import fixing
+from .optimizer import Optimizer1State, Optimizer8bit, Params
+
+
+class LARS(Optimizer1State):
+    """SGD whose update is clipped to `max_unorm` times the parameter's norm."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        max_unorm: float = 0.02,
+    ) -> None:
+        if momentum == 0:
+            raise NotImplementedError("LARS without momentum is not supported")
+        super().__init__(
+            "lars",
+            params,
+            lr,
+            (momentum, dampening),
+            0.0,
+            weight_decay,
+            optim_bits,
+            args,
+            min_8bit_size,
+            max_unorm,
+        )
+        if nesterov:
+            self._use_nesterov()
+
+
+@fixing(optim_bits=8)
+class LARS8bit(LARS):
+    """LARS with 8-bit state."""
+
+
+@fixing(optim_bits=32)
+class LARS32bit(LARS):
+    """LARS with 32-bit state."""
+
+
+class PytorchLARS(Optimizer8bit):
+    """32-bit LARS whose groups name their settings as `torch.optim.SGD` does."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.01,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        max_unorm: float = 0.02,
+    ) -> None:
+        self.optimizer_name = "lars"
+        defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        super().__init__(params, dict(defaults, nesterov=nesterov, max_unorm=max_unorm))
