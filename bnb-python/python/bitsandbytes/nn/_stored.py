@@ -1,0 +1,147 @@
+"""How layers with a quantized `weight` save, load and move it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._parameters import Int8Params, Params4bit
+
+_STATE_KEYS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+_JSON_KEYS = ("quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4")
+
+
+def save_4bit_state(state: Any, key: str, destination: dict[str, Any]) -> None:
+    """Adds the tensors that go beside the packed weight named `key`."""
+    for name, tensor in state.as_dict(packed=True).items():
+        destination[f"{key}.{name}"] = tensor.detach()
+
+
+def take_4bit_weight(state_dict: dict[str, Any], key: str, shape: Any, device: Any) -> Any:
+    """Copies the 4-bit weight named `key`, if it is one, and removes the tensors beside it."""
+    names = [f"{key}.{name}" for name in _STATE_KEYS + _JSON_KEYS]
+    stats = {name: state_dict.pop(name).clone() for name in names if name in state_dict}
+    if not stats:
+        return None
+    packed = state_dict[key].detach().clone()
+    weight = Params4bit.from_prequantized(packed, stats, device=device)
+    _check_shape("the weight", weight.quant_state.shape, shape)
+    count = weight.quant_state.shape.numel()
+    _check_shape("the packed bytes", [packed.nbytes], [(count + 1) // 2])
+    _check_shape("absmax", [weight.absmax.numel()], [-(-count // weight.blocksize)])
+    return weight
+
+
+def _check_shape(name: str, actual: Any, expected: Any) -> None:
+    if tuple(actual) != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)}, not {tuple(actual)}")
+
+
+class _StoredWeight(torch.nn.Module):
+    weight: Any
+
+    def _weight_shape(self) -> tuple[int, int]:
+        if isinstance(self, torch.nn.Embedding):
+            return self.num_embeddings, self.embedding_dim
+        return self.out_features, self.in_features
+
+    def _load_weight(self, state_dict: dict[str, Any], prefix: str, device: Any) -> bool:
+        """Replaces the weight, or returns false to have PyTorch copy floats into floats."""
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        metadata, errors = args[0], args[-1]
+        key = prefix + "weight"
+        if key in state_dict:
+            assigns = metadata.get("assign_to_params_buffers") or self.weight.is_meta
+            device = (state_dict[key] if assigns else self.weight).device
+            try:
+                if self._load_weight(state_dict, prefix, device):
+                    state_dict[key] = self.weight
+                elif metadata.get("assign_to_params_buffers"):
+                    state_dict[key] = self.weight._with_data(state_dict[key])
+            except ValueError as error:
+                errors.append(f"{key}: {error}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class Stored4bit(_StoredWeight):
+    """A layer whose `weight` is a `Params4bit`."""
+
+    quant_state: Any
+
+    def _weight_state(self) -> Any:
+        # FSDP swaps the weight for a plain tensor, which leaves only the layer's reference.
+        state = getattr(self.weight, "quant_state", None)
+        return self.quant_state if state is None else state
+
+    def _quantized(self) -> tuple[Tensor, Any]:
+        state = self._weight_state()
+        if state is None:
+            raise RuntimeError("the layer is not quantized yet: call .to(device) on it first")
+        return self.weight.data, state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (state := self._weight_state()) is not None:
+            save_4bit_state(state, prefix + "weight", destination)
+
+    def _load_weight(self, state_dict: dict[str, Any], prefix: str, device: Any) -> bool:
+        key = prefix + "weight"
+        weight = take_4bit_weight(state_dict, key, self._weight_shape(), device)
+        if weight is None:
+            _check_shape(
+                "a weight with no quant_state", state_dict[key].shape, self._weight_shape()
+            )
+            if self._weight_state() is None:
+                return False
+            settings = {**self.weight.__dict__, "bnb_quantized": False}
+            weight = Params4bit(state_dict[key], **settings).to(device)
+        weight.module = self
+        self.weight, self.quant_state = weight, weight.quant_state
+        self.quant_storage = weight.quant_storage
+        return True
+
+
+class StoredInt8(_StoredWeight):
+    """A layer whose `weight` is an `Int8Params`."""
+
+    def _scales(self) -> Tensor | None:
+        return getattr(self.weight, "SCB", None)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # `Module.to` keeps only the data of a moved parameter.
+        super()._apply(*args, **kwargs)
+        self._follow_weight(self.weight)
+        return self
+
+    def _follow_weight(self, holder: Any) -> None:
+        if getattr(holder, "CB", None) is not None:
+            holder.CB = self.weight.data
+        if getattr(holder, "SCB", None) is not None and not self.weight.is_meta:
+            holder.SCB = holder.SCB.to(self.weight.device)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        scales = self._scales()
+        if scales is not None and self.weight.dtype == torch.int8:
+            destination[prefix + "SCB"] = scales.detach()
+            destination[prefix + "weight_format"] = torch.tensor(0, dtype=torch.uint8)
+
+    def _load_weight(self, state_dict: dict[str, Any], prefix: str, device: Any) -> bool:
+        data = state_dict[prefix + "weight"]
+        scales = state_dict.pop(prefix + "SCB", None)
+        layout = state_dict.pop(prefix + "weight_format", "row")
+        if layout != ("row" if isinstance(layout, str) else 0):
+            raise ValueError(f"weight_format {layout} is not supported, only row-major")
+        _check_shape("the weight", data.shape, self._weight_shape())
+        if (data.dtype == torch.int8) != (scales is not None):
+            raise ValueError("int8 codes and their scales, SCB, must come together")
+        if scales is not None:
+            _check_shape("SCB", scales.shape, data.shape[:1])
+            data, scales = data.clone(), scales.to(torch.float32, copy=True)
+        elif self.weight.dtype != torch.int8:
+            return False
+        self.weight = Int8Params(data, requires_grad=False, SCB=scales).to(device)
+        return True

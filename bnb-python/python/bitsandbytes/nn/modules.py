@@ -1,0 +1,265 @@
+"""Linear layers and embeddings with quantized weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import functional, optim
+from ..autograd._functions import MatmulLtState, autocast_dtype, linear_4bit, matmul
+from ._parameters import Int8Params, Params4bit
+from ._stored import Stored4bit, StoredInt8
+
+
+class Linear4bit(Stored4bit, torch.nn.Linear):
+    """A linear layer with a frozen 4-bit weight. Load float weights, then call `.to(device)`.
+
+    It computes in `compute_dtype`, or else in the input's, and returns the input's dtype.
+    Under autocast both are the autocast dtype.
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Any = None,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.weight = Params4bit(
+            self.weight.data,
+            compress_statistics=compress_statistics,
+            quant_type=quant_type,
+            quant_storage=quant_storage,
+            module=self,
+        )
+        self.compute_dtype = compute_dtype
+        self.quant_state = None
+        self.quant_storage = quant_storage
+
+    def forward(self, x: Tensor) -> Tensor:
+        packed, state = self._quantized()
+        autocast = autocast_dtype(x)
+        dtype = autocast or self.compute_dtype or x.dtype
+        bias = self.bias
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if x.dtype == dtype:
+            return linear_4bit(x, packed, state, bias)
+        return linear_4bit(x.to(dtype), packed, state, bias).to(autocast or x.dtype)
+
+
+class _FixedTypeLinear(Linear4bit):
+    _quant_type: str
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Any = None,
+    ) -> None:
+        quantization = (compress_statistics, self._quant_type, quant_storage)
+        super().__init__(
+            input_features, output_features, bias, compute_dtype, *quantization, device
+        )
+
+
+class LinearNF4(_FixedTypeLinear):
+    """`Linear4bit` with NF4 codes."""
+
+    _quant_type = "nf4"
+
+
+class LinearFP4(_FixedTypeLinear):
+    """`Linear4bit` with FP4 codes."""
+
+    _quant_type = "fp4"
+
+
+class Linear8bitLt(StoredInt8, torch.nn.Linear):
+    """A linear layer that multiplies by LLM.int8().
+
+    With `has_fp16_weights=False`, `.to(device)` replaces the weight by int8 codes. Otherwise it
+    stays a trainable float. Input columns that reach a positive `threshold` are not quantized.
+    """
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        has_fp16_weights: bool = True,
+        threshold: float = 0.0,
+        index: Any = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.index = index
+        self.state = MatmulLtState(threshold=threshold, has_fp16_weights=has_fp16_weights)
+        self.weight = Int8Params(self.weight.data, has_fp16_weights, has_fp16_weights)
+
+    def init_8bit_state(self) -> None:
+        """Moves the codes and scales from the weight to `state`, where clients look for them."""
+        self.state.CB, self.state.SCB = self.weight.data, self.weight.SCB
+        self.weight.CB = self.weight.SCB = None
+
+    def _scales(self) -> Tensor | None:
+        scales = super()._scales()
+        return self.state.SCB if scales is None else scales
+
+    def _follow_weight(self, holder: Any) -> None:
+        super()._follow_weight(holder)
+        super()._follow_weight(self.state)
+
+    def _load_weight(self, state_dict: dict[str, Any], prefix: str, device: Any) -> bool:
+        replaced = super()._load_weight(state_dict, prefix, device)
+        if replaced:
+            self.state.reset_grads()
+            self.state.has_fp16_weights = False
+        return replaced
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if getattr(weight, "SCB", None) is not None:
+            self.init_8bit_state()
+        return matmul(x, weight, state=self.state, bias=self.bias)
+
+
+class Embedding4bit(Stored4bit, torch.nn.Embedding):
+    """A frozen 4-bit embedding. Load float weights, then call `.to(device)`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Any = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype = self.weight.dtype
+        self.weight = Params4bit(
+            self.weight.data,
+            compress_statistics=False,
+            quant_type=quant_type,
+            quant_storage=quant_storage,
+            module=self,
+        )
+        self.quant_state = None
+        self.quant_storage = quant_storage
+
+    def forward(self, input: Tensor) -> Tensor:
+        packed, state = self._quantized()
+        lookup = torch.nn.functional.embedding
+        if state.nested or self.embedding_dim % state.blocksize:
+            # Rows share their scales, so the whole table is decoded.
+            return lookup(input, functional.dequantize_4bit(packed, state)).to(self.dtype)
+        codes = lookup(input, packed.view(torch.uint8).view(self.num_embeddings, -1))
+        rows = functional.QuantState(
+            lookup(input, state.absmax.view(self.num_embeddings, -1)).flatten(),
+            shape=torch.Size((*input.shape, self.embedding_dim)),
+            code=state.code,
+            blocksize=state.blocksize,
+            quant_type=state.quant_type,
+            dtype=state.dtype,
+        )
+        return functional.dequantize_4bit(codes.view(-1, 1), rows).to(self.dtype)
+
+
+class _FixedTypeEmbedding(Embedding4bit):
+    _quant_type: str
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        dtype: torch.dtype | None = None,
+        quant_storage: torch.dtype = torch.uint8,
+        device: Any = None,
+    ) -> None:
+        quantization = (self._quant_type, quant_storage)
+        super().__init__(num_embeddings, embedding_dim, dtype, *quantization, device)
+
+
+class EmbeddingNF4(_FixedTypeEmbedding):
+    """`Embedding4bit` with NF4 codes."""
+
+    _quant_type = "nf4"
+
+
+class EmbeddingFP4(_FixedTypeEmbedding):
+    """`Embedding4bit` with FP4 codes."""
+
+    _quant_type = "fp4"
+
+
+class Embedding8bit(StoredInt8, torch.nn.Embedding):
+    """A frozen int8 embedding. Load float weights, then call `.to(device)`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self.dtype = self.weight.dtype
+        self.weight = Int8Params(self.weight.data, requires_grad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        scales = self._scales()
+        if scales is None:
+            raise RuntimeError("the layer is not quantized yet: call .to(device) on it first")
+        indices = input.flatten()
+        rows = functional.int8_vectorwise_dequant(
+            self.weight.data.index_select(0, indices), scales.index_select(0, indices)
+        )
+        return rows.view(*input.shape, self.embedding_dim).to(self.dtype)
+
+
+class Embedding(torch.nn.Embedding):
+    """A float embedding that starts Xavier-uniform and always gets 32-bit optimizer state."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight)
+        super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
+        manager = optim.GlobalOptimManager.get_instance()
+        manager.register_module_override(self, "weight", {"optim_bits": 32})
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.xavier_uniform_(self.weight)
+        self._fill_padding_idx_with_zero()
+
+
+class StableEmbedding(Embedding):
+    """`Embedding`, with the same arguments, followed by a layer norm named `norm`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.norm = torch.nn.LayerNorm(self.embedding_dim, device=self.weight.device)
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input)
+        return self.norm(rows.to(self.norm.weight.dtype)).to(rows.dtype)
