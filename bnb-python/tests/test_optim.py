@@ -290,3 +290,8 @@ def test_autograd_notices_a_step():
     optimizer.step()
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
+
+
+def test_pytorch_lars_saves_a_momentum_buffer():
+    saved = stepped("PytorchLARS")[0].state_dict()
+    assert torch.equal(saved["state"][0]["momentum_buffer"], noise(1))

@@ -102,7 +102,8 @@ def unpack(rule: str, parameter: torch.Tensor, saved: State, move: bool) -> Stat
         return state
     if rule == "sgd" and state.get("momentum_buffer") is not None:
         # The rule only asks whether a step is the first.
-        state = {"step": 1, "state1": state["momentum_buffer"].float()}
+        state.setdefault("step", 1)
+        state["state1"] = state.pop("momentum_buffer").float()
     values = local(parameter)
     layout = _layout(rule, values, getattr(state.get("state1"), "dtype", None) == torch.uint8)
     if "unorm_vec" in state:

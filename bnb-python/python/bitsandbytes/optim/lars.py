@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._state import WRAPPER
 from ._variants import fixing
 from .optimizer import Optimizer1State, Optimizer8bit, Params
 
@@ -66,3 +67,11 @@ class PytorchLARS(Optimizer8bit):
         self.optimizer_name = "lars"
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, dict(defaults, nesterov=nesterov, max_unorm=max_unorm))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, with the momentum under the name that `torch.optim.SGD` has for it."""
+        saved = super().state_dict()
+        for state in saved["state"].values():
+            if WRAPPER in state and "qmap1" not in state[WRAPPER]:
+                state["momentum_buffer"] = state.pop(WRAPPER)["state1"]
+        return saved
