@@ -1,0 +1,306 @@
+"""The bodies of `torch.ops.bitsandbytes`: each allocates its results and calls the native module.
+
+Given tensors without data they stop after allocating, so they are their own shape functions.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from .. import _native
+from .._device import call
+from ._maps import TABLES_4BIT
+
+BLOCK_SIZES_4BIT = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+NESTED_BLOCK_SIZE = 256
+_CAST_SCALES = (torch.float16, torch.bfloat16, torch.float64)
+
+
+def dispatch(kernel: Callable[..., Any], *args: Any) -> Any:
+    """Calls a kernel directly, which is faster, or as an operator, which the compiler can trace."""
+    if torch.compiler.is_compiling():
+        return getattr(torch.ops.bitsandbytes, kernel.__name__)(*args)
+    return kernel(*args)
+
+
+def has_data(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def run(function: Callable[..., Any], *args: Any, writes: Sequence[Any]) -> None:
+    if has_data(writes[0]):
+        call(function, *args, writes=writes)
+
+
+def plain(tensor: Any) -> Any:
+    """A tensor as the native module reads it, or None for None."""
+    return None if tensor is None else tensor.detach().contiguous()
+
+
+def floats(tensor: Tensor) -> Tensor:
+    """Scales or a map in float32. Integers stay as they are, for the kernel to refuse."""
+    return (tensor.float() if tensor.dtype in _CAST_SCALES else tensor).contiguous()
+
+
+def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
+    """Returns the result, in the caller's tensor if there is one."""
+    if out is None:
+        return result
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise ValueError(
+            f"{name} must be {result.dtype} {tuple(result.shape)} on {result.device}, "
+            f"not {out.dtype} {tuple(out.shape)} on {out.device}"
+        )
+    return out.copy_(result)
+
+
+def block_count(length: int, blocksize: int) -> int:
+    if blocksize <= 0:
+        raise ValueError(f"the block size must be positive, not {blocksize}")
+    return (length + blocksize - 1) // blocksize
+
+
+def check_4bit(quant_type: Any, blocksize: Any) -> None:
+    if quant_type not in ("nf4", "fp4"):
+        raise ValueError(f"quant_type must be 'nf4' or 'fp4', not {quant_type!r}")
+    if blocksize not in BLOCK_SIZES_4BIT:
+        raise ValueError(f"the block size must be one of {BLOCK_SIZES_4BIT}, not {blocksize}")
+
+
+def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=like.device)
+
+
+def _as_matrix(tensor: Tensor) -> tuple[int, int]:
+    if tensor.dim() == 0:
+        raise ValueError("expected a tensor with rows, not a scalar")
+    return math.prod(tensor.shape[:-1]), tensor.shape[-1]
+
+
+def _product_shape(A: Tensor, weight_shape: Sequence[int]) -> tuple[int, int, int]:
+    rows, columns = _as_matrix(A)
+    if len(weight_shape) != 2 or weight_shape[1] != columns:
+        raise ValueError(
+            f"an input of shape {tuple(A.shape)} does not fit a weight of {tuple(weight_shape)}"
+        )
+    return rows, weight_shape[0], columns
+
+
+def quantize_4bit(
+    A: Tensor, blocksize: int, quant_type: str, quant_storage: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    check_4bit(quant_type, blocksize)
+    size = block_count(A.numel(), 2)
+    if size % quant_storage.itemsize:
+        raise ValueError(
+            f"{A.numel()} values pack to {size} bytes, which {quant_storage} cannot hold"
+        )
+    packed = _empty(A, (size // quant_storage.itemsize, 1), quant_storage)
+    absmax = _empty(A, (block_count(A.numel(), blocksize),))
+    run(
+        _native.quantize_4bit,
+        plain(A),
+        quant_type,
+        blocksize,
+        packed,
+        absmax,
+        writes=(packed, absmax),
+    )
+    return packed, absmax
+
+
+def decode_weight(weight: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    output = _empty(weight[3], shape, dtype)
+    run(_native.dequantize_4bit, weight, output, writes=(output,))
+    return output
+
+
+def dequantize_4bit(
+    A: Tensor,
+    absmax: Tensor,
+    blocksize: int,
+    quant_type: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    check_4bit(quant_type, blocksize)
+    weight = (quant_type, math.prod(shape), blocksize, plain(A), floats(absmax), None)
+    return decode_weight(weight, shape, dtype)
+
+
+def gemm_4bit(
+    A: Tensor,
+    B: Tensor,
+    shapeB: Sequence[int],
+    absmax: Tensor,
+    blocksize: int,
+    quant_type: str,
+    bias: Tensor | None = None,
+    absmax_8bit: Tensor | None = None,
+    absmax_code: Tensor | None = None,
+    absmax_offset: Tensor | None = None,
+) -> Tensor:
+    check_4bit(quant_type, blocksize)
+    shape = _product_shape(A, shapeB)
+    scales, nested = floats(absmax), None
+    if absmax_8bit is not None and absmax_code is not None and absmax_offset is not None:
+        scales, nested = plain(absmax_8bit), (scales, floats(absmax_code), floats(absmax_offset))
+    elif not (absmax_8bit is None and absmax_code is None and absmax_offset is None):
+        raise ValueError("absmax_8bit, absmax_code and absmax_offset go together")
+    weight = (quant_type, shape[1] * shape[2], blocksize, plain(B), scales, nested)
+    output = _empty(A, (*A.shape[:-1], shape[1]), A.dtype)
+    run(_native.matmul_4bit, plain(A), weight, shape, plain(bias), output, False, writes=(output,))
+    return output
+
+
+def _type_of_table(code: Tensor) -> str:
+    values = code.detach().cpu()
+    for name, table in TABLES_4BIT.items():
+        if torch.equal(values, values.new_tensor(table)):
+            return name
+    raise ValueError("code must be the table of nf4 or fp4")
+
+
+def gemv_4bit(
+    A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int
+) -> Tensor:
+    quant_type = _type_of_table(code) if has_data(code) else "nf4"
+    return gemm_4bit(A, B, shapeB, absmax, blocksize, quant_type)
+
+
+def nested_offset(absmax: Tensor) -> Tensor:
+    offset = _native.nested_offset(absmax.cpu()) if has_data(absmax) else 0.0
+    return absmax.new_full((), offset)
+
+
+def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
+    codes = _empty(A, A.shape, torch.uint8)
+    absmax = _empty(A, (block_count(A.numel(), blocksize),))
+    run(
+        _native.quantize_blockwise,
+        plain(A),
+        floats(code),
+        blocksize,
+        codes,
+        absmax,
+        writes=(codes, absmax),
+    )
+    return codes, absmax
+
+
+def dequantize_blockwise(
+    A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype
+) -> Tensor:
+    block_count(A.numel(), blocksize)
+    output = _empty(A, A.shape, dtype)
+    run(
+        _native.dequantize_blockwise,
+        plain(A),
+        floats(absmax),
+        floats(code),
+        blocksize,
+        output,
+        writes=(output,),
+    )
+    return output
+
+
+def int8_vectorwise_quant(
+    A: Tensor, threshold: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    shape = _as_matrix(A)
+    codes, scales = _empty(A, A.shape, torch.int8), _empty(A, shape[:1])
+    columns = _empty(A, shape[1:], torch.int32) if threshold > 0 else None
+    results = (codes, scales, columns)
+    run(_native.quantize_int8_rows, plain(A), shape, threshold, *results, writes=results)
+    if columns is None:
+        return codes, scales, None
+    if isinstance(A, FakeTensor):
+        return codes, scales, _empty(A, (torch.library.get_ctx().new_dynamic_size(),), torch.int64)
+    return codes, scales, (columns if A.is_meta else columns[columns >= 0]).long()
+
+
+def int8_double_quant(
+    A: Tensor, threshold: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    row_codes, row_scales, outliers = int8_vectorwise_quant(A, threshold)
+    shape = _as_matrix(A)
+    codes, scales = _empty(A, A.shape, torch.int8), _empty(A, shape[1:])
+    run(
+        _native.quantize_int8_columns,
+        plain(A),
+        shape,
+        threshold,
+        codes,
+        scales,
+        writes=(codes, scales),
+    )
+    return row_codes, codes, row_scales, scales, outliers
+
+
+def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
+    output = _empty(A, A.shape)
+    run(_native.dequantize_int8, plain(A), floats(stats), _as_matrix(A), output, writes=(output,))
+    return output
+
+
+def int8_linear_matmul(A: Tensor, B: Tensor) -> Tensor:
+    shape = _product_shape(A, B.shape)
+    output = _empty(A, (*A.shape[:-1], shape[1]), torch.int32)
+    run(_native.matmul_int8, plain(A), plain(B), shape, output, writes=(output,))
+    return output
+
+
+def int8_mm_dequant(
+    A: Tensor,
+    row_stats: Tensor,
+    col_stats: Tensor,
+    dtype: torch.dtype | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    counts = (row_stats.numel(), col_stats.numel())
+    if counts != _as_matrix(A):
+        raise ValueError(f"expected {_as_matrix(A)} row and column scales, not {counts}")
+    output = _empty(A, A.shape, dtype or torch.float16)
+    run(
+        _native.dequantize_product,
+        plain(A),
+        floats(row_stats),
+        floats(col_stats),
+        plain(bias),
+        output,
+        writes=(output,),
+    )
+    return output
+
+
+def int8_scaled_mm(
+    A: Tensor,
+    B: Tensor,
+    row_stats: Tensor,
+    col_stats: Tensor,
+    bias: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    return int8_mm_dequant(int8_linear_matmul(A, B), row_stats, col_stats, dtype, bias)
+
+
+def int8_mixed_scaled_mm(
+    A: Tensor,
+    CA: Tensor,
+    CB: Tensor,
+    SCA: Tensor,
+    SCB: Tensor,
+    outlier_cols: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    output = int8_scaled_mm(CA, CB, SCA, SCB, bias, A.dtype)
+    if outlier_cols is None:
+        return output, _empty(A, (0,), A.dtype)
+    outliers = A.detach().index_select(-1, outlier_cols)
+    weight = int8_vectorwise_dequant(CB.index_select(1, outlier_cols), SCB).to(A.dtype)
+    return output + outliers @ weight.t(), outliers

@@ -1,0 +1,288 @@
+"""bitsandbytes.functional and bitsandbytes.utils."""
+
+import copy
+import hashlib
+import pickle
+
+import bitsandbytes.functional as F
+import pytest
+import torch
+from bitsandbytes import utils
+
+REFUSED = (TypeError, ValueError)
+SHAPES = [
+    (),
+    (0,),
+    (1,),
+    (2,),
+    (3,),
+    (64,),
+    (65,),
+    (1, 2),
+    (2, 1),
+    (1, 1, 2),
+    (3, 5),
+    (0, 64),
+    (4, 0),
+]
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def round_trip(values, **options):
+    return F.dequantize_4bit(*F.quantize_nf4(values, **options))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shape_is_kept(shape, nested):
+    values = randn(*shape)
+    torch.testing.assert_close(
+        round_trip(values, compress_statistics=nested), values, atol=0.6, rtol=0
+    )
+    decoded = F.dequantize_blockwise(*F.quantize_blockwise(values, blocksize=64, nested=nested))
+    torch.testing.assert_close(decoded, values, atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+@pytest.mark.parametrize("columns", [65, 96, 100, 4304])
+def test_blocks_run_across_rows(columns, quant_type, dtype):
+    packed, state = F.quantize_4bit(randn(8, columns).to(dtype), quant_type=quant_type)
+    codes = torch.cat([packed >> 4, packed & 15], 1).flatten().long()
+    expected = (state.code[codes] * state.absmax[torch.arange(8 * columns) // 64]).view(8, -1)
+    assert torch.equal(F.dequantize_4bit(packed, state), expected.to(dtype))
+    x = randn(3, columns).to(dtype)
+    product, exact = F.gemv_4bit(x, packed.t(), state=state), x.float() @ expected.t()
+    assert (product - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_packed_row_decodes_transposed():
+    packed, state = F.quantize_nf4(randn(3, 8))
+    assert torch.equal(F.dequantize_4bit(packed.t(), state), F.dequantize_4bit(packed, state).t())
+
+
+def test_storage_holds_the_same_bytes_or_is_refused():
+    wide, state = F.quantize_nf4(randn(4, 8), quant_storage=torch.bfloat16)
+    assert torch.equal(wide.view(torch.uint8).flatten(), F.quantize_nf4(randn(4, 8))[0].flatten())
+    assert torch.equal(F.dequantize_4bit(wide, state), round_trip(randn(4, 8)))
+    with pytest.raises(ValueError, match="3 bytes"):
+        F.quantize_nf4(randn(3, 2), quant_storage=torch.bfloat16)
+
+
+@pytest.mark.parametrize("quantize", [F.quantize_nf4, F.quantize_blockwise, F.int8_double_quant])
+def test_strides_are_followed(quantize):
+    for view in (randn(8, 64).t(), randn(8, 64)[::2], randn(1, 64).expand(4, 64)):
+        assert torch.equal(quantize(view)[0], quantize(view.contiguous())[0])
+
+
+def test_supplied_outputs_are_filled():
+    packed, absmax = torch.empty(64, 1, dtype=torch.uint8), torch.empty(2)
+    result, state = F.quantize_nf4(randn(2, 64), absmax, packed)
+    assert result is packed and state.absmax is absmax
+    out = torch.empty(64, 2).t()
+    assert F.dequantize_nf4(packed, absmax=absmax, out=out) is out
+    assert torch.equal(out, round_trip(randn(2, 64)))
+    with pytest.raises(ValueError, match="out must be"):
+        F.dequantize_4bit(packed, state, out=torch.empty(3, 2, 64))
+
+
+def test_zero_stays_zero_in_8_bits():
+    values = torch.eye(256)[0]
+    codes, state = F.quantize_blockwise(values, blocksize=256)
+    assert codes[1:].eq(127).all()
+    assert torch.equal(F.dequantize_blockwise(codes, state), values)
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_each_map_entry_gets_its_own_index(signed):
+    code = F.create_dynamic_map(signed)
+    assert F.quantize_blockwise(code, code)[0].tolist() == list(range(256))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        F.create_linear_map(True, 4),
+        F.create_linear_map(),
+        F.create_fp8_map(),
+        F.create_normal_map(),
+        F.create_dynamic_map(True, 3, 4),
+    ],
+)
+def test_other_maps_round_to_the_nearest_entry(code):
+    values = torch.cat([randn(255).clamp(-1, 1), torch.ones(1)])
+    error = F.dequantize_blockwise(*F.quantize_blockwise(values, code)) - values
+    torch.testing.assert_close(error.abs(), (values[:, None] - code).abs().amin(1))
+
+
+def test_maps_have_their_known_values():
+    assert hashlib.sha256(F.create_dynamic_map().numpy().tobytes()).hexdigest()[:8] == "e732639a"
+    torch.testing.assert_close(F.create_normal_map().unique(), F.get_4bit_type("nf4", "cpu"))
+
+
+def test_zero_and_tiny_blocks():
+    assert F.quantize_nf4(torch.zeros(64))[0].eq(0x77).all()
+    assert F.quantize_fp4(torch.zeros(64))[0].eq(0).all()
+    tiny = torch.tensor([1e-39, -1e-39, 5e-40, 0]).repeat(16)
+    for decoded in (round_trip(tiny), F.dequantize_blockwise(*F.quantize_blockwise(tiny))):
+        assert decoded.abs().max() <= tiny.max()
+        assert (decoded.sign() * tiny.sign()).ge(0).all() and decoded[3::4].eq(0).all()
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+@pytest.mark.parametrize(("nested", "block"), [(False, 64), (True, 64 * 256)])
+def test_a_non_finite_value_stays_in_its_block(bad, nested, block):
+    values = randn(65536)
+    values[5] = bad
+    decoded = round_trip(values, compress_statistics=nested)
+    assert not decoded[5].isfinite() and decoded[block:].isfinite().all()
+
+
+def test_the_offset_is_finite_for_huge_and_empty_tensors():
+    assert round_trip(torch.full((4096,), 3e38), compress_statistics=True).isfinite().all()
+    assert F.quantize_nf4(torch.empty(0), compress_statistics=True)[1].offset == 0
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_state_survives_dictionaries_copies_and_pickles(nested):
+    _, state = F.quantize_nf4(randn(8, 64), compress_statistics=nested)
+    named = {f"layer.weight.{key}": value for key, value in state.as_dict(packed=True).items()}
+    assert F.QuantState.from_dict(named, "cpu") == state == copy.deepcopy(state)
+    assert F.QuantState.from_dict(state.as_dict(), "cpu") == state
+    assert pickle.loads(pickle.dumps(state)) == state != F.quantize_fp4(randn(8, 64))[1]
+    assert b"_state" not in pickle.dumps(F.QuantState)
+    _, state = F.quantize_blockwise(randn(8, 64), blocksize=64, nested=nested)
+    assert F.QuantState.from_dict(state.as_dict(), "cpu") == state
+
+
+def test_settings_are_stored_as_the_original_stores_them():
+    _, state = F.quantize_nf4(torch.ones(2, 64), compress_statistics=True)
+    assert bytes(state.bitsandbytes__nf4.tolist()) == (
+        b'{"quant_type": "nf4", "blocksize": 64, "dtype": "float32", "shape": [2, 64], '
+        b'"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 1.0}'
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("absmax", torch.ones(2), "64 values, not 2"),
+        ("absmax", torch.ones(0), "64 values, not 0"),
+        ("absmax", torch.ones(64, dtype=torch.uint8), "floats"),
+        ("blocksize", 128, "32 values, not 64"),
+        ("quant_map", torch.ones(3), "16 values"),
+        ("quant_type", "int4", "quant_type"),
+        ("shape", [-64, -64], "not a shape"),
+        ("dtype", "load", "dtype"),
+        ("nested_offset", 1.0, "missing"),
+        ("surprise", 1, "unknown"),
+    ],
+)
+def test_bad_state_is_refused_by_name(key, value, message):
+    entries = F.quantize_nf4(randn(64, 64))[1].as_dict() | {key: value}
+    with pytest.raises(ValueError, match=f"up.weight: .*{message}"):
+        F.QuantState.from_dict({f"up.weight.{k}": v for k, v in entries.items()}, "cpu")
+
+
+def test_wrong_lengths_are_refused_when_decoding():
+    packed, state = F.quantize_nf4(randn(64, 64))
+    with pytest.raises(REFUSED):
+        F.dequantize_4bit(packed[:-1], state)
+    with pytest.raises(REFUSED):
+        F.dequantize_4bit(packed, state, absmax=state.absmax[:2])
+
+
+def test_stored_variants_are_read():
+    _, state = F.quantize_nf4(randn(4, 128).bfloat16())
+    repacked = {
+        "absmax": state.absmax.view(4, 2).t().bfloat16(),
+        "quant_map": state.code.bfloat16(),
+    }
+    assert torch.equal(
+        F.QuantState.from_dict(state.as_dict() | repacked, "cpu").absmax, state.absmax
+    )
+    codes, state = F.quantize_blockwise(randn(64))
+    decoded = F.dequantize_blockwise(codes, absmax=state.absmax.double(), code=state.code.double())
+    assert torch.equal(decoded, F.dequantize_blockwise(codes, state))
+
+
+@pytest.mark.parametrize("size", [1e-8, 1.0, 99840.0])
+def test_int8_keeps_its_range(size):
+    values = torch.full((2, 64), size)
+    torch.testing.assert_close(
+        F.int8_vectorwise_dequant(*F.int8_vectorwise_quant(values)[:2]), values, atol=0, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("length", [4097, 16385])
+def test_int8_products_are_exact(length):
+    row = torch.full((1, length), 127, dtype=torch.int8)
+    assert F.int8_linear_matmul(row, row).item() == 127 * 127 * length
+
+
+def test_int8_products_are_scaled():
+    sums, bias = torch.full((2, 3), 127 * 127, dtype=torch.int32), torch.ones(3)
+    result = F.int8_mm_dequant(sums, torch.tensor([1.0, 2]), torch.tensor([1.0, 2, 3]), bias=bias)
+    assert result.dtype == torch.float16 and result.tolist() == [[2, 3, 4], [3, 5, 7]]
+
+
+def test_outlier_columns_are_listed_and_zeroed():
+    values = torch.tensor([[1.0, 6, -1], [2, 4, 0]])
+    codes, _, scales, column_scales, columns = F.int8_double_quant(values, threshold=6.0)
+    assert columns.tolist() == [1] and codes[:, 1].eq(0).all()
+    assert scales.tolist() == [1, 4] and column_scales.tolist() == [2, 4, 1]
+    assert F.int8_vectorwise_quant(values)[2] is None
+
+
+def test_32_bit_update_matches_torch_on_a_strided_parameter():
+    p, g = randn(8, 4).t(), randn(4, 8)
+    reference = p.clone().requires_grad_()
+    reference.grad = g
+    torch.optim.AdamW([reference], lr=0.1, weight_decay=0.1).step()
+    m, v = torch.zeros(4, 8), torch.zeros(4, 8)
+    F.optimizer_update_32bit("adam", g, p, m, 0.9, 1e-8, 1, 0.1, v, 0.999, weight_decay=0.1)
+    torch.testing.assert_close(p, reference.detach())
+    with pytest.raises(NotImplementedError):
+        F.optimizer_update_32bit("adam", g, p, m, 0.9, 1e-8, 2, 0.1, v, skip_zeros=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["adam", "lamb", "ademamix", "lion", "momentum", "lars", "rmsprop", "adagrad"]
+)
+def test_8_bit_update_follows_32_bit(name):
+    g, wide, narrow = 1 + randn(300).abs(), torch.zeros(300), torch.zeros(300)
+    rows, two = (2,) if name == "ademamix" else (), name in ("adam", "lamb", "ademamix")
+    m, v = torch.zeros(*rows, 300), torch.zeros(300) if two else None
+    codes = (m.byte(), v.byte() if two else None)
+    maps = (F.name2qmap["dynamic"], F.name2qmap["udynamic"] if two else None)
+    scales = (torch.zeros(*rows, 2), torch.zeros(2) if two else None)
+    for step in (1, 2, 3):
+        F.optimizer_update_32bit(name, g, wide, m, 0.9, 1e-8, step, 0.1, v, 0.5, 0.99, 5.0)
+        F.optimizer_update_8bit_blockwise(
+            name, g, narrow, *codes, 0.9, 0.5, 0.99, 5.0, 1e-8, step, 0.1, *maps, *scales
+        )
+    assert wide.lt(0).all()
+    torch.testing.assert_close(narrow, wide, atol=0, rtol=0.05)
+
+
+def test_replace_linear_skips_the_head():
+    class Marked(torch.nn.Linear):
+        pass
+
+    inner = torch.nn.Linear(2, 3)
+    model = torch.nn.ModuleDict(
+        {"body": torch.nn.Sequential(inner), "lm_head": torch.nn.Linear(3, 2)}
+    )
+    utils.replace_linear(model, Marked, copy_weights=True)
+    assert isinstance(model.body[0], Marked) and model.body[0].weight is inner.weight
+    assert not isinstance(model.lm_head, Marked)
+
+
+def test_outlier_dimensions_are_found():
+    weight = randn(32, 64)
+    weight[:, 7] *= 50
+    assert utils.find_outlier_dims(weight).tolist() == [7]
+    assert utils.find_outlier_dims(weight, topk=1).tolist() == [7]
