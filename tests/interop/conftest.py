@@ -1,4 +1,7 @@
-"""Tests of the `bnb` program against bitsandbytes and transformers. BNB_BIN names the program."""
+"""Tests against the original bitsandbytes, whose interpreter runs them.
+
+BNB_BIN names the `bnb` program, and BNB_PYTHON an interpreter with our wheel.
+"""
 
 import json
 import os
@@ -21,3 +24,12 @@ def bnb():
         return json.loads(done.stdout)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def our_python():
+    """An interpreter in which `import bitsandbytes` gives this project's package."""
+    python = os.environ.get("BNB_PYTHON")
+    if not python:
+        pytest.fail("set BNB_PYTHON to an interpreter that has our wheel installed", pytrace=False)
+    return python
