@@ -1,7 +1,9 @@
 """The API of bitsandbytes on the kernels of bnb-rs, an independent implementation."""
 
-from . import _native, _ops, autograd, cextension, functional, nn, optim, utils
+from . import _install, _native, _ops, autograd, cextension, functional, nn, optim, utils
 from .autograd._functions import MatmulLtState, matmul, matmul_4bit
+from .nn import modules
+from .optim import adam
 
 __version__ = f"0.50.2+rs.{_native.VERSION}"
 
@@ -12,14 +14,18 @@ supported_torch_devices = {"cpu", "cuda", "xpu", "hpu", "npu", "mps"}
 __all__ = [
     "MatmulLtState",
     "_ops",
+    "adam",
     "autograd",
     "cextension",
     "features",
     "functional",
     "matmul",
     "matmul_4bit",
+    "modules",
     "nn",
     "optim",
     "supported_torch_devices",
     "utils",
 ]
+
+_install.load_backends()

@@ -69,7 +69,7 @@ def _register(name: str, arguments: str, results: str, body: Callable[..., Any])
 
 def _into_last_argument(body: Callable[..., Any]) -> Callable[..., None]:
     def fill(*args: Any) -> None:
-        _kernels.deliver(body(*args[:-1]), args[-1])
+        _kernels.deliver(body(*args[:-1], out=args[-1]), args[-1])
 
     return fill
 

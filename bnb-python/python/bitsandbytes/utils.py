@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from ._outliers import OutlierTracer as OutlierTracer
+from ._outliers import find_outlier_dims as find_outlier_dims
+
 LINEAR_8BIT_WEIGHTS_FORMAT_MAPPING = {"row": 0, "col32": 1, "col_turing": 2, "col_ampere": 3}
 INVERSE_LINEAR_8BIT_WEIGHTS_FORMAT_MAPPING = {
     number: name for name, number in LINEAR_8BIT_WEIGHTS_FORMAT_MAPPING.items()
@@ -58,24 +61,3 @@ def replace_linear(
         if post_processing_function and hasattr(child, post_processing_function):
             getattr(child, post_processing_function)(child)
     return model
-
-
-def find_outlier_dims(
-    weight: torch.Tensor,
-    reduction_dim: int = 0,
-    zscore: float = 4.0,
-    topk: int | None = None,
-    rdm: bool = False,
-) -> torch.Tensor:
-    """The dimensions whose spread is `zscore` deviations above the rest.
-
-    With `topk` it gives that many of the largest spread, or with `rdm` too, random ones.
-    """
-    if rdm:
-        if topk is None:
-            raise ValueError("rdm needs topk")
-        return torch.randint(weight.shape[1], (topk,), device=weight.device)
-    spread = weight.std(reduction_dim)
-    if topk is not None:
-        return spread.topk(topk, dim=0).indices
-    return torch.where((spread - spread.mean()) / spread.std() > zscore)[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
+from .._outliers import GlobalOutlierPooler as GlobalOutlierPooler
 from ._products import product_4bit, product_int8
 
 

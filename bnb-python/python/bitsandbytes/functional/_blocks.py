@@ -28,7 +28,9 @@ def quantize_blockwise(
     """Gives each value the index of the nearest entry of `code`, by default the dynamic map."""
     code = name2qmap["dynamic"] if code is None else code
     code = code.to(A.device, torch.float32, copy=True)
-    codes, scales = dispatch(_kernels.quantize_blockwise, A.detach(), code, blocksize)
+    codes, scales = dispatch(
+        _kernels.quantize_blockwise, A.detach(), code, blocksize, out=out, absmax=absmax
+    )
     scales, offset, inner = _nest(scales, blocksize) if nested else (scales, None, None)
     scales = deliver(scales, absmax, "absmax")
     return deliver(codes, out), QuantState(
@@ -55,7 +57,10 @@ def dequantize_blockwise(
     scales = state._scales() if absmax is None or absmax is state.absmax else absmax
     code = (state.code if code is None else code).to(A.device)
     return deliver(
-        dispatch(_kernels.dequantize_blockwise, A, scales, code, state.blocksize, state.dtype), out
+        dispatch(
+            _kernels.dequantize_blockwise, A, scales, code, state.blocksize, state.dtype, out=out
+        ),
+        out,
     )
 
 
@@ -71,7 +76,13 @@ def quantize_4bit(
     """Packs two values to a byte. `compress_statistics` quantizes the scales too."""
     blocksize = _DEFAULT_BLOCK_SIZE if blocksize is None else blocksize
     packed, scales = dispatch(
-        _kernels.quantize_4bit, A.detach(), blocksize, quant_type, quant_storage
+        _kernels.quantize_4bit,
+        A.detach(),
+        blocksize,
+        quant_type,
+        quant_storage,
+        out=out,
+        absmax=absmax,
     )
     scales, offset, inner = (
         _nest(scales, NESTED_BLOCK_SIZE) if compress_statistics else (scales, None, None)
@@ -109,7 +120,7 @@ def dequantize_4bit(
             A.detach(), state._scales(), state.blocksize, state.quant_type, state.shape, state.dtype
         )
     else:
-        values = _kernels.decode_weight(state.native_weight(A), state.shape, state.dtype)
+        values = _kernels.decode_weight(state.native_weight(A), state.shape, state.dtype, out)
     values = deliver(values, out)
     transposed = A.dim() == 2 and A.shape[0] == 1 and A.shape[1] > 1
     return values.t() if transposed and values.dim() == 2 else values
@@ -178,5 +189,6 @@ def gemv_4bit(
         state._scales(),
         state.blocksize,
         state.quant_type,
+        out=out,
     )
     return deliver(product, out)

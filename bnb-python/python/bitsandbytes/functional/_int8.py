@@ -39,7 +39,7 @@ def int8_linear_matmul(
     """`A` times the transpose of `B`, exactly."""
     if dtype != torch.int32:
         raise ValueError(f"dtype must be torch.int32, not {dtype}")
-    return deliver(dispatch(_kernels.int8_linear_matmul, A, B), out)
+    return deliver(dispatch(_kernels.int8_linear_matmul, A, B, out=out), out)
 
 
 def int8_mm_dequant(
@@ -52,6 +52,8 @@ def int8_mm_dequant(
     """Scales the result of `int8_linear_matmul`, giving float16 or the dtype of `out`."""
     dtype = torch.float16 if out is None else out.dtype
     return deliver(
-        dispatch(_kernels.int8_mm_dequant, A, row_stats, col_stats, dtype, _kernels.plain(bias)),
+        dispatch(
+            _kernels.int8_mm_dequant, A, row_stats, col_stats, dtype, _kernels.plain(bias), out=out
+        ),
         out,
     )

@@ -20,11 +20,14 @@ NESTED_BLOCK_SIZE = 256
 _CAST_SCALES = (torch.float16, torch.bfloat16, torch.float64)
 
 
-def dispatch(kernel: Callable[..., Any], *args: Any) -> Any:
-    """Calls a kernel directly, which is faster, or as an operator, which the compiler can trace."""
+def dispatch(kernel: Callable[..., Any], *args: Any, **buffers: Tensor | None) -> Any:
+    """Calls a kernel directly, which is faster, or as an operator, which the compiler can trace.
+
+    The kernel may put its results in `buffers`; `deliver` copies those that it has not.
+    """
     if torch.compiler.is_compiling():
         return getattr(torch.ops.bitsandbytes, kernel.__name__)(*args)
-    return kernel(*args)
+    return kernel(*args, **buffers)
 
 
 def has_data(tensor: Tensor) -> bool:
@@ -48,7 +51,7 @@ def floats(tensor: Tensor) -> Tensor:
 
 def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
     """Returns the result, in the caller's tensor if there is one."""
-    if out is None:
+    if out is None or out is result:
         return result
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
         raise ValueError(
@@ -75,6 +78,14 @@ def _empty(like: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float3
     return torch.empty(shape, dtype=dtype, device=like.device)
 
 
+def _output(like: Tensor, shape: Sequence[int], dtype: torch.dtype, out: Tensor | None) -> Tensor:
+    """The caller's tensor if a kernel can write straight to it, or else a new one."""
+    if out is None or out.requires_grad or not out.is_contiguous():
+        return _empty(like, shape, dtype)
+    fits = (out.shape, out.dtype, out.device) == (tuple(shape), dtype, like.device)
+    return out if fits else _empty(like, shape, dtype)
+
+
 def _as_matrix(tensor: Tensor) -> tuple[int, int]:
     if tensor.dim() == 0:
         raise ValueError("expected a tensor with rows, not a scalar")
@@ -91,7 +102,12 @@ def _product_shape(A: Tensor, weight_shape: Sequence[int]) -> tuple[int, int, in
 
 
 def quantize_4bit(
-    A: Tensor, blocksize: int, quant_type: str, quant_storage: torch.dtype
+    A: Tensor,
+    blocksize: int,
+    quant_type: str,
+    quant_storage: torch.dtype,
+    out: Tensor | None = None,
+    absmax: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     check_4bit(quant_type, blocksize)
     size = block_count(A.numel(), 2)
@@ -99,8 +115,8 @@ def quantize_4bit(
         raise ValueError(
             f"{A.numel()} values pack to {size} bytes, which {quant_storage} cannot hold"
         )
-    packed = _empty(A, (size // quant_storage.itemsize, 1), quant_storage)
-    absmax = _empty(A, (block_count(A.numel(), blocksize),))
+    packed = _output(A, (size // quant_storage.itemsize, 1), quant_storage, out)
+    absmax = _output(A, (block_count(A.numel(), blocksize),), torch.float32, absmax)
     run(
         _native.quantize_4bit,
         plain(A),
@@ -113,8 +129,10 @@ def quantize_4bit(
     return packed, absmax
 
 
-def decode_weight(weight: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    output = _empty(weight[3], shape, dtype)
+def decode_weight(
+    weight: Any, shape: Sequence[int], dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
+    output = _output(weight[3], shape, dtype, out)
     run(_native.dequantize_4bit, weight, output, writes=(output,))
     return output
 
@@ -126,10 +144,11 @@ def dequantize_4bit(
     quant_type: str,
     shape: Sequence[int],
     dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
     check_4bit(quant_type, blocksize)
     weight = (quant_type, math.prod(shape), blocksize, plain(A), floats(absmax), None)
-    return decode_weight(weight, shape, dtype)
+    return decode_weight(weight, shape, dtype, out)
 
 
 def gemm_4bit(
@@ -143,6 +162,7 @@ def gemm_4bit(
     absmax_8bit: Tensor | None = None,
     absmax_code: Tensor | None = None,
     absmax_offset: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     check_4bit(quant_type, blocksize)
     shape = _product_shape(A, shapeB)
@@ -152,7 +172,7 @@ def gemm_4bit(
     elif not (absmax_8bit is None and absmax_code is None and absmax_offset is None):
         raise ValueError("absmax_8bit, absmax_code and absmax_offset go together")
     weight = (quant_type, shape[1] * shape[2], blocksize, plain(B), scales, nested)
-    output = _empty(A, (*A.shape[:-1], shape[1]), A.dtype)
+    output = _output(A, (*A.shape[:-1], shape[1]), A.dtype, out)
     run(_native.matmul_4bit, plain(A), weight, shape, plain(bias), output, False, writes=(output,))
     return output
 
@@ -166,10 +186,16 @@ def _type_of_table(code: Tensor) -> str:
 
 
 def gemv_4bit(
-    A: Tensor, B: Tensor, shapeB: Sequence[int], absmax: Tensor, code: Tensor, blocksize: int
+    A: Tensor,
+    B: Tensor,
+    shapeB: Sequence[int],
+    absmax: Tensor,
+    code: Tensor,
+    blocksize: int,
+    out: Tensor | None = None,
 ) -> Tensor:
     quant_type = _type_of_table(code) if has_data(code) else "nf4"
-    return gemm_4bit(A, B, shapeB, absmax, blocksize, quant_type)
+    return gemm_4bit(A, B, shapeB, absmax, blocksize, quant_type, out=out)
 
 
 def nested_offset(absmax: Tensor) -> Tensor:
@@ -177,9 +203,11 @@ def nested_offset(absmax: Tensor) -> Tensor:
     return absmax.new_full((), offset)
 
 
-def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor, Tensor]:
-    codes = _empty(A, A.shape, torch.uint8)
-    absmax = _empty(A, (block_count(A.numel(), blocksize),))
+def quantize_blockwise(
+    A: Tensor, code: Tensor, blocksize: int, out: Tensor | None = None, absmax: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    codes = _output(A, A.shape, torch.uint8, out)
+    absmax = _output(A, (block_count(A.numel(), blocksize),), torch.float32, absmax)
     run(
         _native.quantize_blockwise,
         plain(A),
@@ -193,10 +221,15 @@ def quantize_blockwise(A: Tensor, code: Tensor, blocksize: int) -> tuple[Tensor,
 
 
 def dequantize_blockwise(
-    A: Tensor, absmax: Tensor, code: Tensor, blocksize: int, dtype: torch.dtype
+    A: Tensor,
+    absmax: Tensor,
+    code: Tensor,
+    blocksize: int,
+    dtype: torch.dtype,
+    out: Tensor | None = None,
 ) -> Tensor:
     block_count(A.numel(), blocksize)
-    output = _empty(A, A.shape, dtype)
+    output = _output(A, A.shape, dtype, out)
     run(
         _native.dequantize_blockwise,
         plain(A),
@@ -248,9 +281,9 @@ def int8_vectorwise_dequant(A: Tensor, stats: Tensor) -> Tensor:
     return output
 
 
-def int8_linear_matmul(A: Tensor, B: Tensor) -> Tensor:
+def int8_linear_matmul(A: Tensor, B: Tensor, out: Tensor | None = None) -> Tensor:
     shape = _product_shape(A, B.shape)
-    output = _empty(A, (*A.shape[:-1], shape[1]), torch.int32)
+    output = _output(A, (*A.shape[:-1], shape[1]), torch.int32, out)
     run(_native.matmul_int8, plain(A), plain(B), shape, output, writes=(output,))
     return output
 
@@ -261,11 +294,12 @@ def int8_mm_dequant(
     col_stats: Tensor,
     dtype: torch.dtype | None = None,
     bias: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     counts = (row_stats.numel(), col_stats.numel())
     if counts != _as_matrix(A):
         raise ValueError(f"expected {_as_matrix(A)} row and column scales, not {counts}")
-    output = _empty(A, A.shape, dtype or torch.float16)
+    output = _output(A, A.shape, dtype or torch.float16, out)
     run(
         _native.dequantize_product,
         plain(A),

@@ -12,6 +12,7 @@ from .modules import (
     Linear8bitLt,
     LinearFP4,
     LinearNF4,
+    OutlierAwareLinear,
     Params4bit,
     StableEmbedding,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "Linear8bitLt",
     "LinearFP4",
     "LinearNF4",
+    "OutlierAwareLinear",
     "Params4bit",
     "StableEmbedding",
     "modules",

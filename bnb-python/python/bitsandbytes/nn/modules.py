@@ -1,5 +1,6 @@
 """Linear layers and embeddings with quantized weights."""
 
+from functools import wraps
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .. import functional, optim
 from ..autograd._functions import MatmulLtState, autocast_dtype, linear_4bit, matmul
+from ._outlier_aware import OutlierAwareLinear as OutlierAwareLinear
 from ._parameters import Int8Params, Params4bit
 from ._stored import Stored4bit, StoredInt8
 
@@ -256,6 +258,7 @@ class Embedding(torch.nn.Embedding):
 class StableEmbedding(Embedding):
     """`Embedding`, with the same arguments, followed by a layer norm named `norm`."""
 
+    @wraps(Embedding.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.norm = torch.nn.LayerNorm(self.embedding_dim, device=self.weight.device)
