@@ -93,8 +93,7 @@ impl<'py> Call<'py> {
         work: impl FnOnce(&mut Queue) -> bnb_core::Result<()> + Send,
     ) -> PyResult<()> {
         let device = self.device.get().unwrap_or(DeviceId::CPU);
-        let stream = devices::current_stream(self.py, device)?;
-        self.py.detach(|| devices::with_queue(device, stream, work)).map_err(raise)
+        devices::run(self.py, device, work)
     }
 
     fn borrow(&self, tensor: &Tensor<'py>, written: bool, as_bytes: bool) -> PyResult<ViewMut<'_>> {

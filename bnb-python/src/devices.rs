@@ -1,4 +1,4 @@
-//! The backends, opened at first use, and each thread's queues on them.
+//! The backends, opened at first use, and the queues that run on them.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,50 +7,70 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use bnb_core::{Backend, DeviceId, DeviceKind, Queue, Result, Stream};
 use bnb_cpu::{CpuBackend, KernelSet};
+use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::call::raise;
 use crate::openmp;
+use crate::scratch::WithTorchMemory;
 
-/// PyTorch's current stream on a GPU.
-pub fn current_stream(py: Python<'_>, device: DeviceId) -> PyResult<Stream> {
-    if device == DeviceId::CPU {
-        return Ok(Stream::DEFAULT);
-    }
-    let stream = py.import("torch.cuda")?.call_method1("current_stream", (device.index,))?;
-    let handle = stream.getattr("cuda_stream")?.extract()?;
-    // SAFETY: PyTorch gave it for this device, and never destroys the streams of its pool.
-    Ok(unsafe { Stream::from_raw(handle) })
+/// The GPU that PyTorch calls `cuda:index`.
+pub fn gpu(py: Python<'_>, index: u32) -> PyResult<DeviceId> {
+    let is_rocm = !py.import("torch.version")?.getattr("hip")?.is_none();
+    Ok(DeviceId { kind: if is_rocm { DeviceKind::Rocm } else { DeviceKind::Cuda }, index })
 }
 
-fn backend(device: DeviceId) -> Result<Arc<dyn Backend>> {
+/// Opening a GPU takes long, so call this without the GIL.
+pub fn backend(device: DeviceId) -> Result<Arc<dyn Backend>> {
     type Open = Mutex<HashMap<DeviceId, Arc<dyn Backend>>>;
     static OPEN: LazyLock<Open> = LazyLock::new(Open::default);
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     Ok(Arc::clone(match open.entry(device) {
         Entry::Occupied(entry) => entry.into_mut(),
         Entry::Vacant(entry) => entry.insert(match device.kind {
-            DeviceKind::Cuda => Arc::new(bnb_cuda::open(device.index)?),
-            DeviceKind::Rocm => Arc::new(bnb_rocm::open(device.index)?),
+            DeviceKind::Cuda => Arc::new(WithTorchMemory(Arc::new(bnb_cuda::open(device.index)?))),
+            DeviceKind::Rocm => Arc::new(WithTorchMemory(Arc::new(bnb_rocm::open(device.index)?))),
             _ => Arc::new(CpuBackend::new(KernelSet::from_env()?, openmp::executor())?),
         }),
     }))
 }
 
-/// A workspace serves one stream, so each stream has a queue of its own.
-pub fn with_queue(
+/// Runs `work` without the GIL: on PyTorch's threads, or on its current stream of a GPU.
+pub fn run(
+    py: Python<'_>,
     device: DeviceId,
-    stream: Stream,
-    work: impl FnOnce(&mut Queue) -> Result<()>,
-) -> Result<()> {
-    thread_local! {
-        static QUEUES: RefCell<HashMap<(DeviceId, usize), Queue>> = RefCell::default();
+    work: impl FnOnce(&mut Queue) -> Result<()> + Send,
+) -> PyResult<()> {
+    if device == DeviceId::CPU {
+        return py.detach(|| on_host(work)).map_err(raise);
     }
-    QUEUES.with_borrow_mut(|queues| {
-        work(match queues.entry((device, stream.as_raw())) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Queue::on_stream(backend(device)?, stream)),
-        })
+    let stream = current_stream(py, device)?;
+    // A new queue keeps no workspace from a call on another stream, or in another graph. It comes
+    // back to be dropped with the GIL, which its tensors need.
+    let queue = py.detach(|| {
+        let mut queue = Queue::on_stream(backend(device)?, stream);
+        work(&mut queue).map(|()| queue)
+    });
+    queue.map(drop).map_err(raise)
+}
+
+/// Each thread keeps its workspace between calls.
+fn on_host(work: impl FnOnce(&mut Queue) -> Result<()>) -> Result<()> {
+    thread_local! {
+        static QUEUE: RefCell<Option<Queue>> = const { RefCell::new(None) };
+    }
+    QUEUE.with_borrow_mut(|queue| match queue {
+        Some(queue) => work(queue),
+        None => work(queue.insert(Queue::new(backend(DeviceId::CPU)?))),
     })
+}
+
+fn current_stream(py: Python<'_>, device: DeviceId) -> PyResult<Stream> {
+    let cuda = py.import(intern!(py, "torch.cuda"))?;
+    let stream = cuda.call_method1(intern!(py, "current_stream"), (device.index,))?;
+    let handle = stream.getattr(intern!(py, "cuda_stream"))?.extract()?;
+    // SAFETY: it is PyTorch's current stream of this device, and is used only during this call.
+    Ok(unsafe { Stream::from_raw(handle) })
 }
 
 /// Each backend's name, and its devices or why it has none.

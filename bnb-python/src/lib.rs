@@ -8,7 +8,9 @@ mod devices;
 mod int8;
 mod openmp;
 mod optimizer;
+mod paging;
 mod quantize;
+mod scratch;
 
 use pyo3::prelude::*;
 
@@ -23,6 +25,8 @@ mod _native {
     };
     #[pymodule_export]
     use crate::optimizer::optimizer_step;
+    #[pymodule_export]
+    use crate::paging::{allocate_paged, prefetch};
     #[pymodule_export]
     use crate::quantize::{
         dequantize_4bit, dequantize_blockwise, dynamic_map, matmul_4bit, nested_offset,

@@ -26,11 +26,14 @@ def call(function: Callable[..., Any], *args: Any, writes: Sequence[Any] = ()) -
 def _through_host(function: Callable[..., Any], args: Any, written: list[torch.Tensor]) -> Any:
     if written[0].is_meta:
         return None
-    _warn_once(written[0].device.type)
+    device = written[0].device
+    _warn_once(device.type)
     copies: dict[int, torch.Tensor] = {}
 
     def to_host(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            if value.device != device:
+                raise ValueError(f"a tensor is on {value.device}, but must be on {device}")
             if id(value) not in copies:
                 copies[id(value)] = value.detach().cpu()
             return copies[id(value)]

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from .. import _native
+from ..functional._paging import get_paged, prefetch_if_paged
 from ._rules import TWO_STATE_RULES
 
 BLOCK = 256
+MIN_PAGED_SIZE = 100_000
 # Nesting the tensors hides them from code that would cast or gather them like the parameter.
 WRAPPER = "__bnb_optimizer_quant_state__"
 
@@ -55,7 +57,28 @@ def _layout(rule: str, values: torch.Tensor, eight_bit: bool) -> dict[str, tuple
     return layout
 
 
-def create(rule: str, parameter: torch.Tensor, config: dict[str, Any]) -> State:
+def _pages(key: str, values: torch.Tensor) -> bool:
+    """Whether a paged optimizer keeps this tensor in managed memory."""
+    return key in ("state1", "state2") and values.is_cuda and values.numel() >= MIN_PAGED_SIZE
+
+
+def _paged_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return get_paged(tensor.shape, dtype=tensor.dtype, device=device).copy_(tensor.detach())
+
+
+def place(state: State, values: torch.Tensor, paged: bool) -> None:
+    """Brings the state to where the next step needs it."""
+    for key, tensor in state.items():
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        if paged and _pages(key, values):
+            if tensor.device != values.device or not prefetch_if_paged(tensor):
+                state[key] = _paged_copy(tensor, values.device)
+        elif tensor.device != values.device:
+            state[key] = tensor.to(values.device)
+
+
+def create(rule: str, parameter: torch.Tensor, config: dict[str, Any], paged: bool) -> State:
     """The state before the first step."""
     values = local(parameter)
     eight_bit = config["optim_bits"] == 8 and parameter.numel() >= config["min_8bit_size"]
@@ -64,6 +87,8 @@ def create(rule: str, parameter: torch.Tensor, config: dict[str, Any]) -> State:
         if key.startswith("qmap"):
             entries = _native.dynamic_map(key == "qmap1")
             state[key] = torch.tensor(entries, dtype=dtype, device=values.device)
+        elif paged and _pages(key, values):
+            state[key] = get_paged(shape, dtype=dtype, device=values.device).zero_()
         else:
             state[key] = torch.zeros(shape, dtype=dtype, device=values.device)
     if shard := shard_of(parameter):
@@ -88,13 +113,13 @@ def moments(rule: str, state: State) -> list[Any]:
 
 
 def pack(state: State) -> State:
-    """The saved form, which shares the live tensors."""
-    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    """The saved form, which shares the live tensors' memory but not a paged one's attributes."""
+    tensors = {key: one.detach() for key, one in state.items() if isinstance(one, torch.Tensor)}
     rest = {key: value for key, value in state.items() if key not in tensors}
     return {**rest, WRAPPER: tensors} if tensors else rest
 
 
-def unpack(rule: str, parameter: torch.Tensor, saved: State, move: bool) -> State:
+def unpack(rule: str, parameter: torch.Tensor, saved: State, move: bool, paged: bool) -> State:
     """A checked copy of saved state, with or without the wrapper."""
     state = {**saved, **saved.get(WRAPPER, {})}
     state.pop(WRAPPER, None)
@@ -125,5 +150,8 @@ def unpack(rule: str, parameter: torch.Tensor, saved: State, move: bool) -> Stat
                 f"{key} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} {list(shape)}"
             )
         device = values.device if move else tensor.device
-        state[key] = tensor.detach().to(device, copy=True).contiguous()
+        if paged and _pages(key, values) and device == values.device:
+            state[key] = _paged_copy(tensor, device)
+        else:
+            state[key] = tensor.detach().to(device, copy=True).contiguous()
     return state

@@ -37,8 +37,6 @@ class Optimizer8bit(torch.optim.Optimizer):
             self.args = _arguments(None, optim_bits)
         self.is_paged = is_paged
         super().__init__(params, defaults)
-        if is_paged:
-            _warn_unpaged()
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("optimizer_name", "args", "is_paged")
@@ -58,7 +56,7 @@ class Optimizer8bit(torch.optim.Optimizer):
         config = self._config(group)
         settings = kernel_settings(self._rule, config)
         value, gradient = torch.zeros(2, 1, dtype=torch.float32, device="cpu")
-        state = _state.create(self._rule, value, config)
+        state = _state.create(self._rule, value, config, paged=False)
         _update(self._rule, settings, value, gradient, state, None)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -72,12 +70,14 @@ class Optimizer8bit(torch.optim.Optimizer):
         """Updates every parameter that has a gradient, and returns the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        rule = self._rule
+        rule, paged = self._rule, self.is_paged
         # Listing the work first means that a refused parameter leaves all the others untouched.
         for index, parameter, config, settings in list(self._work()):
-            state = self.state.get(parameter) or _state.create(rule, parameter, config)
+            if paged and not parameter.is_cuda:
+                _warn_unpaged()
+            state = self.state.get(parameter) or _state.create(rule, parameter, config, paged)
             seed = index if config.get("stochastic_rounding") else None
-            _update(rule, settings, parameter, parameter.grad, state, seed)
+            _update(rule, settings, parameter, parameter.grad, state, seed, paged)
             self.state[parameter] = state
         return loss
 
@@ -137,7 +137,7 @@ class Optimizer8bit(torch.optim.Optimizer):
             if key in saved["state"]:
                 try:
                     states[parameter] = _state.unpack(
-                        self._rule, parameter, saved["state"][key], move
+                        self._rule, parameter, saved["state"][key], move, self.is_paged
                     )
                 except ValueError as error:
                     raise ValueError(f"cannot load the state of parameter {key}: {error}") from None
@@ -240,6 +240,8 @@ def _check_parameter(parameter: torch.Tensor, settings: dict[str, float]) -> Non
         raise TypeError(f"parameters must be float32, float16 or bfloat16, not {parameter.dtype}")
     if settings.get("max_unorm") and _state.shard_of(parameter):
         raise ValueError("max_unorm (LAMB, LARS) needs a whole parameter, and this one is sharded")
+    if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a step cannot be captured: each replay would have the same step number")
 
 
 def _update(
@@ -249,14 +251,13 @@ def _update(
     gradient: torch.Tensor,
     state: _state.State,
     seed: int | None,
+    paged: bool = False,
 ) -> None:
     """One step of one parameter."""
     if _state.is_distributed(gradient) and gradient.placements != parameter.placements:
         gradient = gradient.redistribute(placements=parameter.placements)
     values = _state.local(parameter)
-    for key, tensor in state.items():
-        if isinstance(tensor, torch.Tensor) and tensor.device != values.device:
-            state[key] = tensor.to(values.device)
+    _state.place(state, values, paged)
     norm = None
     if settings.get("max_unorm"):
         if "unorm_vec" not in state:
@@ -278,6 +279,4 @@ def _update(
 
 @cache
 def _warn_unpaged() -> None:
-    warnings.warn(
-        "paged optimizers run unpaged: their state stays on the parameters' device", stacklevel=2
-    )
+    warnings.warn("paged optimizers run unpaged, except with CUDA or ROCm", stacklevel=2)
