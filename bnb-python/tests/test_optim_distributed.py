@@ -4,11 +4,18 @@ import copy
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from bitsandbytes import optim
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.nn.parallel import DistributedDataParallel
 
 
 def train(model, optimizer, batch):
@@ -19,7 +26,46 @@ def train(model, optimizer, batch):
     return optimizer
 
 
-def check_rank(rank, store):
+def check_resume(wrap, kind, folder):
+    """Saves the model with distributed checkpointing and the optimizer in a file for each rank."""
+
+    def build(seed):
+        torch.manual_seed(seed)
+        # The shards are uneven and end in part of a block. The last layer leaves one empty.
+        model = wrap(torch.nn.Sequential(torch.nn.Linear(70, 65), torch.nn.Linear(65, 1)))
+        return model, kind(model.parameters())
+
+    (model, optimizer), (resumed, resumed_optimizer) = build(0), build(1)
+    batch = torch.randn(2, 8, 70)[dist.get_rank()]
+    train(model, optimizer, batch)
+    assert optimizer.state[next(model.parameters())]["state1"].dtype == torch.uint8
+    checkpoint.save(model.state_dict(), checkpoint_id=folder)
+    file = folder / f"optimizer-{dist.get_rank()}.pt"
+    torch.save(optimizer.state_dict(), file)
+
+    checkpoint.load(resumed.state_dict(), checkpoint_id=folder)
+    resumed_optimizer.load_state_dict(torch.load(file, weights_only=True))
+    train(model, optimizer, batch)
+    train(resumed, resumed_optimizer, batch)
+    for found, expected in zip(resumed.parameters(), model.parameters(), strict=True):
+        assert torch.equal(found, expected)
+
+
+def check_one_shared_checkpoint_is_refused(model, optimizer, folder):
+    """Distributed checkpointing takes the shards' state for replicas, and keeps only one."""
+    saved = get_optimizer_state_dict(model, optimizer)
+    checkpoint.save(saved, checkpoint_id=folder)
+    checkpoint.load(saved, checkpoint_id=folder)
+    refusals = torch.zeros(1)
+    try:
+        set_optimizer_state_dict(model, optimizer, saved)
+    except ValueError as error:
+        refusals += "another shard" in str(error)
+    dist.all_reduce(refusals)
+    assert refusals > 0
+
+
+def check_rank(rank, folder):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -27,7 +73,7 @@ def check_rank(rank, store):
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo",
-        store=dist.FileStore(store, 2),
+        store=dist.FileStore(str(folder / "store"), 2),
         rank=rank,
         world_size=2,
         timeout=timedelta(seconds=60),
@@ -35,8 +81,9 @@ def check_rank(rank, store):
     torch.manual_seed(0)
     # Each shard is a whole number of blocks, so sharding leaves the 8-bit state as it is.
     alone, batch = torch.nn.Linear(64, 64), torch.randn(8, 64)
-    replicated = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-    sharded = fully_shard(copy.deepcopy(alone), mesh=init_device_mesh("cpu", (2,)))
+    replicated = DistributedDataParallel(copy.deepcopy(alone))
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    sharded = shard(copy.deepcopy(alone))
     for model in (alone, replicated, sharded):
         optimizer = train(model, optim.AdamW8bit(model.parameters()), batch)
     torch.testing.assert_close(replicated.module.weight, alone.weight)
@@ -50,9 +97,14 @@ def check_rank(rank, store):
         optimizer.load_state_dict(saved[1 - rank])
     with pytest.raises(ValueError, match="sharded"):
         optim.LAMB(sharded.parameters()).step()
+    check_one_shared_checkpoint_is_refused(sharded, optimizer, folder / "shared")
+
+    for name, wrap in {"ddp": DistributedDataParallel, "fsdp": shard}.items():
+        for kind in (optim.AdamW8bit, optim.AdEMAMix8bit, optim.Lion8bit):
+            check_resume(wrap, kind, folder / f"{name}-{kind.__name__}")
     dist.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_match_one_process(tmp_path):
-    torch.multiprocessing.spawn(check_rank, (str(tmp_path / "store"),), nprocs=2)
+def test_two_ranks_match_one_process_and_resume(tmp_path):
+    torch.multiprocessing.spawn(check_rank, (tmp_path,), nprocs=2)
