@@ -23,12 +23,14 @@ def ours(args: argparse.Namespace) -> float:
     return float(json.loads(output)["tokens_per_second"])
 
 
-def with_transformers(args: argparse.Namespace, dtype: torch.dtype) -> Callable[[], float]:
+def with_transformers(
+    args: argparse.Namespace, dtype: torch.dtype, quantized: bool = True
+) -> Callable[[], float]:
     config = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
     )
     model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=dtype, quantization_config=config, device_map="cpu"
+        args.model, dtype=dtype, quantization_config=config if quantized else None, device_map="cpu"
     )
     inputs = AutoTokenizer.from_pretrained(args.model).apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt"

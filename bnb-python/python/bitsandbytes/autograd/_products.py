@@ -3,6 +3,7 @@
 Each takes `backward`: when true it gives `x @ weight` in place of `x @ weight.T + bias`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,13 +25,15 @@ def _run(kernel: Callable[..., None], output: Tensor, *args: Any) -> Tensor:
     return output
 
 
-def _new_output(x: Tensor, shape: Any, backward: bool) -> Tensor:
+def _new_output(x: Tensor, shape: Any, backward: bool) -> tuple[Tensor, int]:
+    """The empty result, and its number of rows."""
     width, result_width = shape if backward else (shape[1], shape[0])
-    if x.shape[-1:] != (width,):
+    leading = [*x.shape]
+    if not leading or leading.pop() != width:
         raise ValueError(
             f"an input of shape {tuple(x.shape)} does not fit a weight of shape {tuple(shape)}"
         )
-    return x.new_empty((*x.shape[:-1], result_width))
+    return x.new_empty(*leading, result_width), math.prod(leading)
 
 
 def _decoded_product(x: Tensor, weight: Tensor, bias: Tensor | None, backward: bool) -> Tensor:
@@ -38,8 +41,7 @@ def _decoded_product(x: Tensor, weight: Tensor, bias: Tensor | None, backward: b
 
 
 def _run_4bit(x: Tensor, weight: Any, shape: Any, bias: Tensor | None, backward: bool) -> Tensor:
-    output = _new_output(x, shape, backward)
-    rows = x.shape[:-1].numel()
+    output, rows = _new_output(x, shape, backward)
     if rows > _MOST_FUSED_GPU_ROWS and x.is_cuda:
         decoded = x.new_empty(shape)
         _native.dequantize_4bit(weight, decoded)
@@ -51,8 +53,7 @@ def _run_4bit(x: Tensor, weight: Any, shape: Any, bias: Tensor | None, backward:
 def _run_int8(
     x: Tensor, codes: Tensor, scales: Tensor, threshold: float, bias: Tensor | None, backward: bool
 ) -> Tensor:
-    output = _new_output(x, codes.shape, backward)
-    rows = x.shape[:-1].numel()
+    output, rows = _new_output(x, codes.shape, backward)
     codes, scales = codes.contiguous(), scales.contiguous()
     # Only backward: the forward pass quantizes its input, which a float product would not.
     if backward and rows > _MOST_FUSED_GPU_ROWS and x.is_cuda:
@@ -85,10 +86,10 @@ def _operator_4bit(x: Tensor, quant_type: str, blocksize: int, *rest: Any) -> Te
 _OPERATORS.impl("linear_4bit", _operator_4bit, "CompositeExplicitAutograd")
 _OPERATORS.impl("linear_int8", _run_int8, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "bnb_rs::linear_4bit", lambda x, *rest: _new_output(x, rest[-3], rest[-1])
+    "bnb_rs::linear_4bit", lambda x, *rest: _new_output(x, rest[-3], rest[-1])[0]
 )
 torch.library.register_fake(
-    "bnb_rs::linear_int8", lambda x, codes, *rest: _new_output(x, codes.shape, rest[-1])
+    "bnb_rs::linear_int8", lambda x, codes, *rest: _new_output(x, codes.shape, rest[-1])[0]
 )
 
 

@@ -169,13 +169,17 @@ class QuantState:
             self.quant_type,
             math.prod(self.shape),
             self.blocksize,
-            _kernels.plain(packed),
+            packed.contiguous(),
             absmax,
             nested,
         )
 
     def _offset_tensor(self) -> Tensor:
-        return torch.as_tensor(self.offset, dtype=torch.float32, device=self.absmax.device)
+        offset, device = self.offset, self.absmax.device
+        # `as_tensor` is slow even when it has nothing to do.
+        if isinstance(offset, Tensor) and offset.dtype is torch.float32 and offset.device == device:
+            return offset
+        return torch.as_tensor(offset, dtype=torch.float32, device=device)
 
     def _scales(self) -> Tensor:
         """One float scale for each block."""

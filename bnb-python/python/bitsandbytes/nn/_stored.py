@@ -71,20 +71,23 @@ class Stored4bit(_StoredWeight):
 
     quant_state: Any
 
-    def _weight_state(self) -> Any:
+    def _weight_state(self, weight: Tensor) -> Any:
         # FSDP swaps the weight for a plain tensor, which leaves only the layer's reference.
-        state = getattr(self.weight, "quant_state", None)
+        state = getattr(weight, "quant_state", None)
         return self.quant_state if state is None else state
 
     def _quantized(self) -> tuple[Tensor, Any]:
-        state = self._weight_state()
+        weight = self.weight
+        state = self._weight_state(weight)
         if state is None:
             raise RuntimeError("the layer is not quantized yet: call .to(device) on it first")
-        return self.weight.data, state
+        # The weight's `__torch_function__` would take longer than a small product.
+        with torch._C.DisableTorchFunctionSubclass():
+            return weight.data, state
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (state := self._weight_state()) is not None:
+        if (state := self._weight_state(self.weight)) is not None:
             save_4bit_state(state, prefix + "weight", destination)
 
     def _load_weight(self, state_dict: dict[str, Any], prefix: str, device: Any) -> bool:
@@ -94,7 +97,7 @@ class Stored4bit(_StoredWeight):
             _check_shape(
                 "a weight with no quant_state", state_dict[key].shape, self._weight_shape()
             )
-            if self._weight_state() is None:
+            if self._weight_state(self.weight) is None:
                 return False
             settings = {**self.weight.__dict__, "bnb_quantized": False}
             weight = Params4bit(state_dict[key], **settings).to(device)
