@@ -18,8 +18,16 @@ WIDTH = 64
 CALLS = 2000
 
 
-def call_microseconds(layer: torch.nn.Module) -> Callable[[], float]:
-    call = partial(layer.to("cpu"), torch.randn(1, WIDTH, dtype=torch.bfloat16))
+def small_layers() -> dict[str, torch.nn.Module]:
+    return {
+        "linear": torch.nn.Linear(WIDTH, WIDTH),
+        "linear_4bit": bnb.nn.Linear4bit(WIDTH, WIDTH, quant_type="nf4"),
+        "linear_int8": bnb.nn.Linear8bitLt(WIDTH, WIDTH, has_fp16_weights=False, threshold=6.0),
+    }
+
+
+def call_microseconds(layer: torch.nn.Module, dtype: torch.dtype) -> Callable[[], float]:
+    call = partial(layer.to(dtype).to("cpu"), torch.randn(1, WIDTH, dtype=dtype))
     return lambda: timeit.timeit(call, number=CALLS) / CALLS * 1e6
 
 
@@ -37,12 +45,11 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
-    layers = {
-        "linear_us": torch.nn.Linear(WIDTH, WIDTH),
-        "linear_4bit_us": bnb.nn.Linear4bit(WIDTH, WIDTH, quant_type="nf4"),
-        "linear_int8_us": bnb.nn.Linear8bitLt(WIDTH, WIDTH, has_fp16_weights=False, threshold=6.0),
+    calls = {
+        f"{name}_{dtype}_us": call_microseconds(layer, getattr(torch, dtype))
+        for dtype in ("float32", "bfloat16")
+        for name, layer in small_layers().items()
     }
-    calls = {name: call_microseconds(layer.bfloat16()) for name, layer in layers.items()}
     figures = {name: min(times) for name, times in race(calls, 5 * args.rounds).items()}
     if args.tokens:
         models = {

@@ -40,6 +40,11 @@ def _check_shape(name: str, actual: Any, expected: Any) -> None:
 class _StoredWeight(torch.nn.Module):
     weight: Any
 
+    def _parameter(self, name: str) -> Any:
+        """`getattr`, without the failed lookup that precedes `Module.__getattr__`."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
+
     def _weight_shape(self) -> tuple[int, int]:
         if isinstance(self, torch.nn.Embedding):
             return self.num_embeddings, self.embedding_dim
@@ -77,7 +82,7 @@ class Stored4bit(_StoredWeight):
         return self.quant_state if state is None else state
 
     def _quantized(self) -> tuple[Tensor, Any]:
-        weight = self.weight
+        weight = self._parameter("weight")
         state = self._weight_state(weight)
         if state is None:
             raise RuntimeError("the layer is not quantized yet: call .to(device) on it first")

@@ -47,7 +47,7 @@ class Linear4bit(Stored4bit, torch.nn.Linear):
         packed, state = self._quantized()
         autocast = autocast_dtype(x)
         dtype = autocast or self.compute_dtype or x.dtype
-        bias = self.bias
+        bias = self._parameter("bias")
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
         if x.dtype == dtype:
