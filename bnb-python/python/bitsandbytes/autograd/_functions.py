@@ -15,17 +15,23 @@ from ._products import product_4bit, product_int8
 class MatmulLtState:
     """An int8 weight's codes (`CB`), its row scales (`SCB`) and how to multiply by it."""
 
+    force_no_igemmlt: bool = False
     CB: Tensor | None = None
+    SB: Tensor | None = None
     SCB: Tensor | None = None
+    SBt: Tensor | None = None
+    CBt: Tensor | None = None
+    subB: Tensor | None = None
+    outlier_pool: Any = None
+    idx: Tensor | None = None
     threshold: float = 0.0
     has_fp16_weights: bool = True
-    force_no_igemmlt: bool = False
 
-    # Other libraries read and assign these. Nothing here depends on them.
+    # Other libraries read and assign these, and `SB` and `SBt` to `idx`. Nothing here needs them.
     is_training: bool = True
     use_pool: bool = False
     has_accumulated_gradients: bool = False
-    SB = SBt = CBt = subB = idx = outlier_pool = CxB = CxBt = formatB = None
+    CxB = CxBt = formatB = None
 
     def reset_grads(self) -> None:
         """Forgets the weight."""

@@ -27,12 +27,13 @@ from ._maps import (
     get_4bit_type,
     name2qmap,
 )
-from ._paging import GlobalPageManager, get_paged, prefetch_tensor
+from ._paging import FIRST_CUDA_DEVICE, GlobalPageManager, get_paged, prefetch_tensor
 from ._state import QuantState
 from ._tensors import elementwise_func, fill, get_ptr, has_avx512bf16, is_on_gpu
 from ._updates import optimizer_update_8bit_blockwise, optimizer_update_32bit
 
 __all__ = [
+    "FIRST_CUDA_DEVICE",
     "GlobalPageManager",
     "QuantState",
     "batched_igemm",

@@ -51,7 +51,7 @@ def create_dynamic_map(
         edges = _linspace(0.1, 1, count + 1)
         return list(((edges[:-1] + edges[1:]) / 2 * scale).tolist())
 
-    values = midpoints(2**spare_bits - 1, 1)
+    values = midpoints((2**spare_bits - 1) * (1 if signed else 2), 1)
     for decade in range(max_exponent_bits):
         count = 2 ** (decade + spare_bits + (not signed))
         values += midpoints(count, 10.0 ** (decade + 1 - max_exponent_bits))

@@ -14,6 +14,10 @@ class GlobalPageManager:
     """Knows every paged tensor, without keeping any alive."""
 
     def __init__(self) -> None:
+        self.initialize()
+
+    def initialize(self) -> None:
+        """Forgets the tensors."""
         self._tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @classmethod
@@ -31,7 +35,12 @@ class GlobalPageManager:
             prefetch_tensor(tensor, to_cpu)
 
 
-def get_paged(*shape: Any, dtype: torch.dtype = torch.float32, device: Any = "cuda:0") -> Tensor:
+FIRST_CUDA_DEVICE = torch.device("cuda", 0)
+
+
+def get_paged(
+    *shape: Any, dtype: torch.dtype = torch.float32, device: Any = FIRST_CUDA_DEVICE
+) -> Tensor:
     """An uninitialized tensor on `device`. It is paged if that is a CUDA or ROCm GPU."""
     layout = torch.empty(*shape or ((),), dtype=dtype, device="meta")
     device = torch.device(device)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._paging import prefetch_if_paged
+
 
 def get_ptr(A: Tensor | None) -> ctypes.c_void_p | None:
     """The address of the first element."""
@@ -32,6 +34,9 @@ def elementwise_func(
     """Sets `A` to `value` ("fill"), to its flat indices ("arange") or to `A * B` ("_mul")."""
     if func_name not in ("fill", "arange", "_mul"):
         raise NotImplementedError(f"{func_name!r} is not one of fill, arange, _mul")
+    if prefetch:
+        for tensor in (A,) if B is None else (A, B):
+            prefetch_if_paged(tensor)
     target = A.detach()
     if func_name == "fill":
         target.fill_(value)

@@ -258,7 +258,7 @@ class Embedding(torch.nn.Embedding):
 class StableEmbedding(Embedding):
     """`Embedding`, with the same arguments, followed by a layer norm named `norm`."""
 
-    @wraps(Embedding.__init__, assigned=())
+    @wraps(Embedding.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.norm = torch.nn.LayerNorm(self.embedding_dim, device=self.weight.device)

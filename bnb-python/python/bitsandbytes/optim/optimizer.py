@@ -141,7 +141,7 @@ class Optimizer8bit(torch.optim.Optimizer):
                     )
                 except ValueError as error:
                     raise ValueError(f"cannot load the state of parameter {key}: {error}") from None
-        for group in saved["param_groups"]:
+        for group in saved["param_groups"] if hasattr(self, "optimizer_name") else ():
             self._check_group(group)
         return states
 
