@@ -89,6 +89,33 @@ def test_supplied_outputs_are_filled():
         F.dequantize_4bit(packed, state, out=torch.empty(3, 2, 64))
 
 
+def test_contiguous_outputs_are_written_without_a_copy(monkeypatch):
+    values, rows = randn(4, 64), F.int8_vectorwise_quant(randn(4, 64))[0]
+    (packed, state), (codes, blocks) = F.quantize_nf4(values), F.quantize_blockwise(values)
+    calls = [
+        lambda out: F.quantize_nf4(values, out if out is None else torch.empty(4), out)[0],
+        lambda out: F.quantize_blockwise(values, None, out if out is None else torch.empty(1), out)[
+            0
+        ],
+        lambda out: F.dequantize_4bit(packed, state, out=out),
+        lambda out: F.dequantize_blockwise(codes, blocks, out=out),
+        lambda out: F.gemv_4bit(values, packed, out, state=state),
+        lambda out: F.int8_linear_matmul(rows, rows, out),
+        lambda out: F.int8_mm_dequant(rows.int(), values[:, 0], values[0], out),
+    ]
+    monkeypatch.setattr(torch.Tensor, "copy_", None)
+    for call in calls:
+        expected = call(None)
+        out = torch.zeros_like(expected)
+        assert call(out) is out and torch.equal(out, expected)
+
+
+def test_an_output_that_overlaps_its_input_is_refused():
+    values = randn(64)
+    with pytest.raises(ValueError, match="overlaps"):
+        F.quantize_nf4(values, absmax=values[:1])
+
+
 def test_zero_stays_zero_in_8_bits():
     values = torch.eye(256)[0]
     codes, state = F.quantize_blockwise(values, blocksize=256)
@@ -123,6 +150,33 @@ def test_maps_have_their_known_values():
     torch.testing.assert_close(F.create_normal_map().unique(), F.get_4bit_type("nf4", "cpu"))
 
 
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize(("exponent_bits", "bits"), [(3, 8), (6, 8), (2, 4), (3, 4)])
+def test_dynamic_maps_use_every_code(signed, exponent_bits, bits):
+    assert len(F.create_dynamic_map(signed, exponent_bits, bits).unique()) == 2**bits
+
+
+@pytest.mark.parametrize(("large", "negated"), [(100.0, -0.00715), (1000.0, -0.16)])
+def test_a_negative_nested_scale_is_read_as_it_was_stored(large, negated):
+    # Subtracting the mean scale causes this. It is kept so that files equal the original's.
+    values = torch.full((256, 64), 0.01)
+    values[0] = large
+    packed, state = F.quantize_nf4(values, compress_statistics=True)
+    loaded = F.QuantState.from_dict(state.as_dict(packed=True), "cpu")
+    decoded = F.dequantize_4bit(packed, loaded)
+    torch.testing.assert_close(decoded[1:], torch.full((255, 64), negated), rtol=0.02, atol=0)
+    product = F.gemv_4bit(torch.ones(1, 64), packed, state=loaded)
+    torch.testing.assert_close(product[0], decoded.sum(1))
+    torch.testing.assert_close(round_trip(values), values)
+
+
+def test_short_zero_blocks_get_the_scale_zero_and_the_originals_are_read():
+    packed, state = F.quantize_nf4(torch.zeros(70))
+    assert not state.absmax.any()
+    assert not F.dequantize_4bit(packed, state, absmax=torch.tensor([0, 1e-38])).any()
+    assert not F.dequantize_blockwise(torch.zeros(70).byte(), absmax=torch.zeros(1)).any()
+
+
 def test_zero_and_tiny_blocks():
     assert F.quantize_nf4(torch.zeros(64))[0].eq(0x77).all()
     assert F.quantize_fp4(torch.zeros(64))[0].eq(0).all()
@@ -141,8 +195,21 @@ def test_a_non_finite_value_stays_in_its_block(bad, nested, block):
     assert not decoded[5].isfinite() and decoded[block:].isfinite().all()
 
 
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_a_non_finite_value_is_not_hidden_in_8_bits_or_saved_as_the_offset(bad):
+    ramp = torch.linspace(-1, 1, 512)
+    ramp[5] = bad
+    decoded = F.dequantize_blockwise(*F.quantize_blockwise(ramp, blocksize=256))
+    assert not decoded[5].isfinite() and decoded[256:].isfinite().all()
+    assert F.quantize_nf4(ramp, compress_statistics=True)[1].offset.isfinite()
+
+
 def test_the_offset_is_finite_for_huge_and_empty_tensors():
-    assert round_trip(torch.full((4096,), 3e38), compress_statistics=True).isfinite().all()
+    assert (
+        round_trip(torch.tensor([3e38, -3e38]).repeat(2048), compress_statistics=True)
+        .isfinite()
+        .all()
+    )
     assert F.quantize_nf4(torch.empty(0), compress_statistics=True)[1].offset == 0
 
 
@@ -187,6 +254,24 @@ def test_bad_state_is_refused_by_name(key, value, message):
         F.QuantState.from_dict({f"up.weight.{k}": v for k, v in entries.items()}, "cpu")
 
 
+@pytest.mark.parametrize("key", ["absmax", "nested_absmax", "nested_quant_map"])
+def test_bad_nested_state_is_refused(key):
+    entries = F.quantize_nf4(randn(64, 64), compress_statistics=True)[1].as_dict()
+    with pytest.raises(ValueError, match=f" {key} must have"):
+        F.QuantState.from_dict(entries | {key: entries[key].repeat(2)}, "cpu")
+
+
+def test_the_default_dtype_changes_no_table_or_scale():
+    values = randn(8, 64)
+    expected = F.quantize_nf4(values, compress_statistics=True)[1].as_dict(packed=True)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        found = F.quantize_nf4(values, compress_statistics=True)[1].as_dict(packed=True)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_wrong_lengths_are_refused_when_decoding():
     packed, state = F.quantize_nf4(randn(64, 64))
     with pytest.raises(REFUSED):
@@ -221,6 +306,39 @@ def test_int8_keeps_its_range(size):
 def test_int8_products_are_exact(length):
     row = torch.full((1, length), 127, dtype=torch.int8)
     assert F.int8_linear_matmul(row, row).item() == 127 * 127 * length
+
+
+def test_an_int8_product_that_could_overflow_is_refused():
+    row = torch.full((1, 133_145), 127, dtype=torch.int8)
+    with pytest.raises(REFUSED):
+        F.int8_linear_matmul(row, row)
+
+
+@pytest.mark.parametrize("flip_b", [False, True])
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize(("batch_a", "batch_b"), [((), ()), ((3,), ()), ((3,), (3,))])
+def test_igemm_is_exact_in_every_orientation(batch_a, batch_b, flip_a, flip_b):
+    a, b = ((randn(*shape) * 30).to(torch.int8) for shape in ((*batch_a, 5, 8), (*batch_b, 8, 7)))
+    out = torch.zeros(*batch_a, 5, 7, dtype=torch.int32)
+    assert F.igemm(a.mT if flip_a else a, b.mT if flip_b else b, out, flip_a, flip_b) is out
+    assert torch.equal(out, a.int() @ b.int())
+
+
+def test_igemm_sums_over_two_batches_or_says_why_it_cannot():
+    a, b = ((randn(2, 3, width) * 30).to(torch.int8) for width in (4, 5))
+    assert torch.equal(F.igemm(a, b), torch.einsum("bsi,bso->io", a.int(), b.int()))
+    with pytest.raises(ValueError, match="cannot multiply"):
+        F.igemm(a[0], b[0])
+    with pytest.raises(TypeError, match="int8"):
+        F.batched_igemm(a.float(), b)
+
+
+def test_elementwise_functions_work_in_place():
+    values, threes = torch.empty(2, 2).t(), torch.empty(2, 2)
+    F.fill(threes, 3)
+    F.elementwise_func("arange", values, None, 0)
+    F.elementwise_func("_mul", values, threes, 0)
+    assert values.tolist() == [[0, 3], [6, 9]]
 
 
 def test_int8_products_are_scaled():

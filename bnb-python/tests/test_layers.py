@@ -145,6 +145,16 @@ def test_casts_leave_packed_bytes_alone():
     assert stored_bytes(layer) == before
 
 
+@pytest.mark.parametrize("storage", [torch.float16, torch.bfloat16, torch.float32])
+def test_packed_bytes_that_look_like_nans_are_copied_exactly(storage):
+    source, target = (nn.LinearNF4(64, 64, quant_storage=storage).to("cpu") for _ in range(2))
+    source.weight.data.view(torch.int16).flatten().copy_(torch.arange(1024) + 0x7C00)
+    assert source.weight.data.isnan().any()
+    target.load_state_dict(source.state_dict())
+    for twin in (target, copy.deepcopy(source), pickle.loads(pickle.dumps(source))):
+        assert stored_bytes(twin) == stored_bytes(source)
+
+
 @linears
 def test_a_forward_pass_changes_nothing(make):
     layer, x = make().to("cpu"), torch.randn(3, 64)
@@ -175,6 +185,12 @@ def test_int8_keeps_the_range_of_its_inputs(weight, value):
     layer.weight.data.fill_(weight)
     output = layer.to("cpu")(torch.full((1, 64), value, dtype=torch.bfloat16))
     assert_close(output.float(), torch.full((1, 8), 64.0 * weight * value), rtol=0.01, atol=0)
+
+
+def test_an_int8_layer_too_wide_for_32_bit_sums_is_refused():
+    layer = nn.Linear8bitLt(140_000, 1, bias=False, has_fp16_weights=False)
+    with pytest.raises(ValueError, match="overflow"):
+        layer.to("cpu")(torch.ones(1, 140_000))
 
 
 def test_int8_scales_move_to_the_state_and_stay_live():

@@ -223,9 +223,20 @@ def test_the_two_widths_agree(family):
     assert narrow.norm() / wide.norm() == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("name", ["LAMB", "LARS8bit"])
+@pytest.mark.parametrize("name", ["LAMB", "LAMB8bit", "LARS", "LARS8bit"])
 def test_clipping_lets_a_zero_parameter_move(name):
     assert (trained(partial(build, name), torch.zeros(4096), torch.ones(1, 4096)) < 0).all()
+
+
+def test_nesterov_looks_ahead_from_the_first_step():
+    make = partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True)
+    assert trained(make, torch.zeros(1), torch.ones(1, 1)).item() == pytest.approx(-0.19)
+
+
+def test_the_base_class_loads_its_own_groups():
+    source, target = (optim.optimizer.Optimizer8bit([torch.zeros(1)], {"lr": lr}) for lr in (1, 2))
+    target.load_state_dict(source.state_dict())
+    assert target.param_groups[0]["lr"] == 1
 
 
 def test_adams_decay_is_decoupled():
