@@ -59,11 +59,14 @@ pub struct Call<'py> {
     py: Python<'py>,
     device: Cell<Option<DeviceId>>,
     borrowed: RefCell<Vec<Borrowed<'py>>>,
+    /// Unaligned outputs, each with the copy that is written in its place.
+    realigned: RefCell<Vec<(Tensor<'py>, Tensor<'py>)>>,
 }
 
 impl<'py> Call<'py> {
     pub fn new(py: Python<'py>) -> Self {
-        Self { py, device: Cell::new(None), borrowed: RefCell::new(Vec::with_capacity(12)) }
+        let borrowed = RefCell::new(Vec::with_capacity(12));
+        Self { py, device: Cell::new(None), borrowed, realigned: RefCell::default() }
     }
 
     pub fn read(&self, tensor: &Tensor<'py>) -> PyResult<View<'_>> {
@@ -93,7 +96,11 @@ impl<'py> Call<'py> {
         work: impl FnOnce(&mut Queue) -> bnb_core::Result<()> + Send,
     ) -> PyResult<()> {
         let device = self.device.get().unwrap_or(DeviceId::CPU);
-        devices::run(self.py, device, work)
+        devices::run(self.py, device, work)?;
+        for (output, copy) in self.realigned.borrow().iter() {
+            output.call_method1("copy_", (copy,))?;
+        }
+        Ok(())
     }
 
     fn borrow(&self, tensor: &Tensor<'py>, written: bool, as_bytes: bool) -> PyResult<ViewMut<'_>> {
@@ -134,6 +141,16 @@ impl<'py> Call<'py> {
             return Err(PyValueError::new_err("an output overlaps another argument"));
         }
         borrowed.push((range, written, storage));
+        // PyTorch maps a checkpoint's tensors where they lie, which in older files is at any byte.
+        if bytes > 0 && !start.is_multiple_of(dtype.size()) {
+            drop(borrowed);
+            let unaligned = tensor.getattr("data")?;
+            let copy = unaligned.call_method0("clone")?;
+            if written {
+                self.realigned.borrow_mut().push((unaligned, copy.clone()));
+            }
+            return self.borrow(&copy, written, as_bytes);
+        }
         let pointer = std::ptr::with_exposed_provenance_mut(start);
         // SAFETY: the range lies in a storage that `self` keeps alive, and no other view of this
         // call conflicts with it. On a GPU, PyTorch frees memory in the order of the stream that we
