@@ -8,6 +8,7 @@ mod golden;
 mod install;
 mod kernels;
 mod process;
+mod stand_ins;
 mod suites;
 mod table;
 mod vendor;
@@ -27,6 +28,8 @@ enum Task {
     Conformance(conformance::Options),
     /// Install the tools that the other tasks need, at pinned versions
     Tools(vendor::Filter),
+    /// Build the stand-in drivers, and print the variables that select each as JSON
+    StandIns(vendor::Filter),
     /// Rebuild the files that are generated from the GPU kernel source
     Kernels(kernels::Options),
     /// Compile the GPU kernels with the vendors' own compilers
@@ -43,6 +46,7 @@ fn main() -> Result<()> {
         Task::Test(options) => suites::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Tools(filter) => filter.equipped().map(drop),
+        Task::StandIns(filter) => stand_ins::run(&filter),
         Task::Kernels(options) => kernels::run(&options),
         Task::Compilers(filter) => kernels::compilers(&filter),
         Task::Golden(options) => golden::run(&options),
