@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
-use crate::devices;
+use crate::{devices, huge_pages};
 
 pub type Tensor<'py> = Bound<'py, PyAny>;
 
@@ -139,6 +139,9 @@ impl<'py> Call<'py> {
             .any(|(other, other_written, _)| (written || *other_written) && overlaps(other))
         {
             return Err(PyValueError::new_err("an output overlaps another argument"));
+        }
+        if written && device == DeviceId::CPU {
+            huge_pages::prefer(&range);
         }
         borrowed.push((range, written, storage));
         // PyTorch maps a checkpoint's tensors where they lie, which in older files is at any byte.

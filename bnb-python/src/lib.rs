@@ -5,6 +5,7 @@
 
 mod call;
 mod devices;
+mod huge_pages;
 mod int8;
 mod openmp;
 mod optimizer;
