@@ -59,14 +59,14 @@ pub struct Call<'py> {
     py: Python<'py>,
     device: Cell<Option<DeviceId>>,
     borrowed: RefCell<Vec<Borrowed<'py>>>,
-    /// Unaligned outputs, each with the copy that is written in its place.
-    realigned: RefCell<Vec<(Tensor<'py>, Tensor<'py>)>>,
+    /// Outputs that a kernel cannot address, each with the copy that is written in its place.
+    staged: RefCell<Vec<(Tensor<'py>, Tensor<'py>)>>,
 }
 
 impl<'py> Call<'py> {
     pub fn new(py: Python<'py>) -> Self {
         let borrowed = RefCell::new(Vec::with_capacity(12));
-        Self { py, device: Cell::new(None), borrowed, realigned: RefCell::default() }
+        Self { py, device: Cell::new(None), borrowed, staged: RefCell::default() }
     }
 
     pub fn read(&self, tensor: &Tensor<'py>) -> PyResult<View<'_>> {
@@ -97,7 +97,7 @@ impl<'py> Call<'py> {
     ) -> PyResult<()> {
         let device = self.device.get().unwrap_or(DeviceId::CPU);
         devices::run(self.py, device, work)?;
-        for (output, copy) in self.realigned.borrow().iter() {
+        for (output, copy) in self.staged.borrow().iter() {
             output.call_method1("copy_", (copy,))?;
         }
         Ok(())
@@ -145,12 +145,15 @@ impl<'py> Call<'py> {
         }
         borrowed.push((range, written, storage));
         // PyTorch maps a checkpoint's tensors where they lie, which in older files is at any byte.
-        if bytes > 0 && !start.is_multiple_of(dtype.size()) {
+        // A lazily negated view, such as `z.conj().imag`, has the other sign in memory.
+        let is_negated = || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy();
+        if bytes > 0 && (!start.is_multiple_of(dtype.size()) || dtype != DType::U8 && is_negated()?)
+        {
             drop(borrowed);
-            let unaligned = tensor.getattr("data")?;
-            let copy = unaligned.call_method0("clone")?;
+            let original = tensor.getattr("data")?;
+            let copy = original.call_method0("clone")?;
             if written {
-                self.realigned.borrow_mut().push((unaligned, copy.clone()));
+                self.staged.borrow_mut().push((original, copy.clone()));
             }
             return self.borrow(&copy, written, as_bytes);
         }

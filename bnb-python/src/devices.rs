@@ -1,6 +1,6 @@
 //! The backends, opened at first use, and the queues that run on them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
@@ -42,6 +42,7 @@ pub fn run(
     work: impl FnOnce(&mut Queue) -> Result<()> + Send,
 ) -> PyResult<()> {
     if device == DeviceId::CPU {
+        adopt_thread_count(py)?;
         return py.detach(|| on_host(work)).map_err(raise);
     }
     let stream = current_stream(py, device)?;
@@ -52,6 +53,17 @@ pub fn run(
         work(&mut queue).map(|()| queue)
     });
     queue.map(drop).map_err(raise)
+}
+
+/// OpenMP has a count for each thread, and PyTorch sets a new thread's only when it first reads it.
+fn adopt_thread_count(py: Python<'_>) -> PyResult<()> {
+    thread_local! {
+        static ADOPTED: Cell<bool> = const { Cell::new(false) };
+    }
+    if !ADOPTED.replace(true) {
+        py.import("torch")?.call_method0("get_num_threads")?;
+    }
+    Ok(())
 }
 
 /// Each thread keeps its workspace between calls.

@@ -134,6 +134,8 @@ def test_each_map_entry_gets_its_own_index(signed):
     [
         F.create_linear_map(True, 4),
         F.create_linear_map(),
+        F.create_linear_map(False, 4),
+        F.create_dynamic_map().flip(0),
         F.create_fp8_map(),
         F.create_normal_map(),
         F.create_dynamic_map(True, 3, 4),

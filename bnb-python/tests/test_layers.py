@@ -75,6 +75,14 @@ def test_strided_inputs_equal_their_copies(make):
 
 
 @linears
+def test_a_strided_bias_equals_its_copy(make):
+    layer, x = make().to("cpu"), torch.randn(3, 64)
+    expected = layer(x)
+    layer.bias.data = layer.bias.data.repeat_interleave(2)[::2]
+    assert torch.equal(layer(x), expected)
+
+
+@linears
 def test_an_input_of_the_wrong_width_is_refused(make):
     with pytest.raises(ValueError, match="does not fit"):
         make().to("cpu")(torch.randn(8, 8))
@@ -136,6 +144,26 @@ def test_copies_are_equal_and_independent(make, clone):
     layer.weight.data.zero_()
     assert torch.equal(other(x), expected)
     assert not torch.equal(layer(x), expected)
+
+
+@layers
+def test_a_layer_goes_to_the_meta_device_and_loads_again(make):
+    layer = make().to("cpu")
+    x, kind, saved = sample(layer), type(layer.weight), layer.state_dict()
+    expected = layer(x)
+    assert layer.to("meta").weight.is_meta and type(layer.weight) is kind
+    layer.load_state_dict(saved, assign=True)
+    assert torch.equal(layer(x), expected)
+
+
+@layers
+def test_a_layer_built_on_the_meta_device_quantizes_after_to_empty(make):
+    source = make()
+    with torch.device("meta"):
+        layer = make()
+    layer.to_empty(device="cpu").load_state_dict(source.state_dict())
+    x = sample(source)
+    assert torch.equal(layer.to("cpu")(x), source.to("cpu")(x))
 
 
 def test_casts_leave_packed_bytes_alone():
@@ -232,8 +260,9 @@ def test_int8_can_leave_its_input_unquantized():
     assert_close(x.grad, decoded(layer).sum(0).expand(3, 64))
 
 
-def test_stable_embedding_normalizes_and_keeps_32_bit_state():
-    layer = nn.StableEmbedding(128, 64)
+@pytest.mark.parametrize("obtain", [lambda layer: layer, copy.deepcopy], ids=["built", "copied"])
+def test_stable_embedding_normalizes_and_keeps_32_bit_state(obtain):
+    layer = obtain(nn.StableEmbedding(128, 64))
     optimizer = bnb.optim.Adam8bit(layer.parameters())
     output = layer(sample(layer))
     assert_close(output.mean(-1), torch.zeros(2, 3))

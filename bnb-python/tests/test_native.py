@@ -1,6 +1,7 @@
 """Bad arguments raise before any pointer reaches a kernel."""
 
 import importlib.metadata
+from concurrent.futures import ThreadPoolExecutor
 
 import bitsandbytes
 import pytest
@@ -64,6 +65,21 @@ def test_the_kernels_follow_pytorchs_threads_and_give_the_same_bits():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*results)
+
+
+def test_a_new_thread_follows_pytorchs_threads():
+    def describe():
+        quantize()
+        return dict(_native.backends())["cpu"]
+
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            with ThreadPoolExecutor(1) as pool:
+                assert f"{threads} thread" in pool.submit(describe).result()
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_the_metadata_has_the_name_and_version_that_clients_look_for():

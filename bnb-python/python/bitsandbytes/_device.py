@@ -6,6 +6,21 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+# Where PyTorch has no `torch.jit.trace`, `bool()` answers no.
+_is_jit_tracing: Callable[[], bool] = torch._C._is_tracing if hasattr(torch.jit, "trace") else bool
+
+
+def is_traced() -> bool:
+    """Whether a graph is being recorded, which would miss a kernel not called as an operator."""
+    if is_compiling() or _is_jit_tracing():
+        return True
+    return (
+        _len_torch_dispatch_stack() > 0
+        and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
 
 
 def is_native(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import functional
 from .._outliers import GlobalOutlierPooler as GlobalOutlierPooler
@@ -50,11 +51,12 @@ def _operands(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     dtype = autocast_dtype(x)
     if dtype is not None:
         x = x.to(dtype)
-    return x, None if bias is None else bias.to(x.dtype).contiguous()
+    return x, None if bias is None else bias.to(x.dtype)
 
 
 def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
-    return bool(
+    # The autograd functions refuse a forward-mode tangent, which a bare kernel would drop.
+    return forward_ad._current_level >= 0 or bool(
         torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     )
 

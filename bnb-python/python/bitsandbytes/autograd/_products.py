@@ -46,6 +46,7 @@ def _run_4bit(x: Tensor, weight: Any, shape: Any, bias: Tensor | None, backward:
         decoded = x.new_empty(shape)
         _native.dequantize_4bit(weight, decoded)
         return _decoded_product(x, decoded, bias, backward)
+    bias = None if bias is None else bias.contiguous()
     args = (x.contiguous(), weight, (rows, *shape), bias, output, backward)
     return _run(_native.matmul_4bit, output, *args)
 
@@ -60,6 +61,7 @@ def _run_int8(
         decoded = x.new_empty(codes.shape)
         _native.dequantize_int8(codes, scales, tuple(codes.shape), decoded)
         return x @ decoded
+    bias = None if bias is None else bias.contiguous()
     args = (x.contiguous(), (codes, scales), (rows, *codes.shape), threshold, bias, output)
     return _run(_native.linear_int8, output, *args, backward)
 
@@ -98,7 +100,7 @@ def product_4bit(
 ) -> Tensor:
     """Multiplies by a 4-bit weight. The bias has the dtype of `x`, and so has the result."""
     weight = state.native_weight(packed)
-    if not torch.compiler.is_compiling():
+    if not _device.is_traced():
         return _run_4bit(x, weight, state.shape, bias, backward)
     quant_type, _, blocksize, packed, absmax, nested = weight
     stored = (quant_type, blocksize, packed, absmax, list(nested or ()), list(state.shape))
@@ -114,5 +116,5 @@ def product_int8(
     backward: bool = False,
 ) -> Tensor:
     """Multiplies by an int8 weight. The bias has the dtype of `x`, and so has the result."""
-    run = torch.ops.bnb_rs.linear_int8 if torch.compiler.is_compiling() else _run_int8
+    run = torch.ops.bnb_rs.linear_int8 if _device.is_traced() else _run_int8
     return run(x, codes, scales, threshold, bias, backward)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._device import is_traced
 from . import _kernels
 from ._kernels import NESTED_BLOCK_SIZE, deliver, dispatch
 from ._maps import get_4bit_type, name2qmap
@@ -115,7 +116,7 @@ def dequantize_4bit(
         state = QuantState(
             absmax, state.shape, None, state.blocksize, state.quant_type, state.dtype
         )
-    if torch.compiler.is_compiling():
+    if is_traced():
         values = torch.ops.bitsandbytes.dequantize_4bit(
             A.detach(), state._scales(), state.blocksize, state.quant_type, state.shape, state.dtype
         )

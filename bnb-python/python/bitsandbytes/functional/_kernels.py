@@ -12,12 +12,12 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from .. import _native
-from .._device import call
+from .._device import call, is_traced
 from ._maps import TABLES_4BIT
 
 BLOCK_SIZES_4BIT = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 NESTED_BLOCK_SIZE = 256
-_CAST_SCALES = (torch.float16, torch.bfloat16, torch.float64)
+_CAST_SCALES = {torch.float16, torch.bfloat16, torch.float64}
 
 
 def dispatch(kernel: Callable[..., Any], *args: Any, **buffers: Tensor | None) -> Any:
@@ -25,7 +25,7 @@ def dispatch(kernel: Callable[..., Any], *args: Any, **buffers: Tensor | None) -
 
     The kernel may put its results in `buffers`; `deliver` copies those that it has not.
     """
-    if torch.compiler.is_compiling():
+    if is_traced():
         return getattr(torch.ops.bitsandbytes, kernel.__name__)(*args)
     return kernel(*args, **buffers)
 
@@ -206,17 +206,23 @@ def nested_offset(absmax: Tensor) -> Tensor:
 def quantize_blockwise(
     A: Tensor, code: Tensor, blocksize: int, out: Tensor | None = None, absmax: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
+    # The kernel searches an ascending map, which `create_linear_map` does not always make.
+    code, order = floats(code).flatten(), None
+    if has_data(code) and (code[:-1] > code[1:]).any():
+        code, order = code.sort(stable=True)
     codes = _output(A, A.shape, torch.uint8, out)
     absmax = _output(A, (block_count(A.numel(), blocksize),), torch.float32, absmax)
     run(
         _native.quantize_blockwise,
         plain(A),
-        floats(code),
+        code,
         blocksize,
         codes,
         absmax,
         writes=(codes, absmax),
     )
+    if order is not None:
+        codes.copy_(order.to(torch.uint8)[codes.int()])
     return codes, absmax
 
 

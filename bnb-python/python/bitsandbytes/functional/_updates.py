@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._device import is_traced
 from ._kernels import floats, plain, run
 
 _RULES = {
@@ -160,8 +161,7 @@ def optimizer_update_32bit(
     skip_zeros: bool = False,
 ) -> None:
     """Updates `p` and its float32 state in place. For momentum and lars, `beta2` is dampening."""
-    compiling = torch.compiler.is_compiling()
-    update = torch.ops.bitsandbytes.optimizer_update_32bit if compiling else update_32bit
+    update = torch.ops.bitsandbytes.optimizer_update_32bit if is_traced() else update_32bit
     tensors = (g, p, state1, state2, unorm_vec)
     rates = (beta1, beta2, beta3, alpha, eps, weight_decay)
     update(optimizer_name, *tensors, max_unorm, 0.0, *rates, step, lr, gnorm_scale, skip_zeros)
@@ -189,8 +189,7 @@ def optimizer_update_8bit_blockwise(
     skip_zeros: bool = False,
 ) -> None:
     """Updates `p` and its 8-bit state, which has blocks of 256, in place."""
-    compiling = torch.compiler.is_compiling()
-    update = torch.ops.bitsandbytes.optimizer_update_8bit_blockwise if compiling else update_8bit
+    update = torch.ops.bitsandbytes.optimizer_update_8bit_blockwise if is_traced() else update_8bit
     rates = (beta1, beta2, beta3, alpha, eps, step, lr)
     scales = (qmap1, qmap2, absmax1, absmax2)
     update(

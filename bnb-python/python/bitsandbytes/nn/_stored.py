@@ -1,5 +1,6 @@
 """How layers with a quantized `weight` save, load and move it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,6 +45,26 @@ class _StoredWeight(torch.nn.Module):
         """`getattr`, without the failed lookup that precedes `Module.__getattr__`."""
         parameters = self._parameters
         return parameters[name] if name in parameters else getattr(self, name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Keeps the weight's class to and from the meta device, where PyTorch builds a new one."""
+        weight = self._parameters.get("weight")
+        if not isinstance(weight, Params4bit | Int8Params):
+            return super()._apply(fn, recurse)
+        converted = weight
+
+        def convert(tensor: Tensor) -> Tensor:
+            nonlocal converted
+            if tensor is not weight:
+                return fn(tensor)
+            converted = fn(tensor)
+            return converted.data
+
+        super()._apply(convert, recurse)
+        if self.weight is not weight:
+            grad, self.weight = self.weight.grad, weight._with_data(converted)
+            self.weight.grad = grad
+        return self
 
     def _weight_shape(self) -> tuple[int, int]:
         if isinstance(self, torch.nn.Embedding):

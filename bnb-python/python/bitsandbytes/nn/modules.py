@@ -247,6 +247,14 @@ class Embedding(torch.nn.Embedding):
     ) -> None:
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, _weight)
         super().__init__(num_embeddings, embedding_dim, *options, device=device, dtype=dtype)
+        self._ask_for_32_bit_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copied or unpickled layer is new to the manager.
+        super().__setstate__(state)
+        self._ask_for_32_bit_state()
+
+    def _ask_for_32_bit_state(self) -> None:
         manager = optim.GlobalOptimManager.get_instance()
         manager.register_module_override(self, "weight", {"optim_bits": 32})
 
