@@ -291,3 +291,11 @@ def test_layers_compile_to_one_graph(make):
     with torch.no_grad():
         assert torch.equal(compiled(x), layer(x))
     assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (compiled, layer)))
+
+
+def test_an_int8_layer_forgets_the_codes_of_a_replaced_weight():
+    layer = bnb.nn.Linear8bitLt(64, 8, bias=False, has_fp16_weights=False).to("cpu")
+    x = torch.ones(1, 64)
+    layer(x)
+    layer.weight = bnb.nn.Int8Params(torch.full((8, 64), 2.0), requires_grad=False)
+    torch.testing.assert_close(layer(x), torch.full((1, 8), 128.0))

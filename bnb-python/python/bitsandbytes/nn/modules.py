@@ -132,6 +132,9 @@ class Linear8bitLt(StoredInt8, torch.nn.Linear):
         weight = self.weight
         if getattr(weight, "SCB", None) is not None:
             self.init_8bit_state()
+        elif self.state.CB is not None and weight.dtype is not torch.int8:
+            # The codes are those of a weight that has since been replaced.
+            self.state.reset_grads()
         return matmul(x, weight, state=self.state, bias=self.bias)
 
 
