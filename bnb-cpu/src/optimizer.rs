@@ -9,9 +9,8 @@ use bnb_core::{Floats, FloatsMut, Result};
 use crate::backend::{Kernels, TASK_VALUES};
 use crate::dequantize::decode_block;
 use crate::encoder::Encoder8bit;
-use crate::quantize::{Codes, VECTORS, max_bits};
+use crate::quantize::{copy_clipped, normalize};
 use crate::simd::{ByteTable, LANES, Lane, Line, Simd, Vector, with_floats};
-use crate::source::Source;
 
 const LINES: usize = STATE_BLOCK / LANES;
 
@@ -48,7 +47,7 @@ impl Part<'_> {
     }
 }
 
-/// One block in `f32`. Lanes past the end of a short one hold anything.
+/// One block in `f32`. A short one is padded with zeros, which every rule leaves at 0.
 #[derive(Clone, Copy, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 struct Block {
@@ -75,23 +74,17 @@ impl Block {
             match (state, codec) {
                 (Some(HostState::Full(values)), _) => widen(s, &values[at..][..len], lines),
                 (Some(HostState::Blockwise { codes, absmax, .. }), Some(codec)) => {
-                    let values = &mut lines.as_flattened_mut()[..len];
-                    decode_block(
-                        s,
-                        &codec.map,
-                        &codes[at..][..len],
-                        absmax[at / STATE_BLOCK],
-                        values,
-                    );
+                    codec.decode(s, &codes[at..][..len], absmax[at / STATE_BLOCK], lines);
                 }
                 _ => {}
             }
         }
     }
 
-    /// Advances the state and finds the directions, in a loop of each rule's own.
+    /// Advances the state and finds the directions, in a loop of each rule's own. Returns the
+    /// bits of each state's largest magnitude.
     #[inline(always)]
-    fn advance<S: Simd>(&mut self, s: S, update: &Update, ahead: &Lookahead) {
+    fn advance<S: Simd>(&mut self, s: S, update: &Update, ahead: &Lookahead) -> Maxima {
         match update.rule {
             Rule::Adam { .. } => self.advance_moments::<S, 2>(s, *update, ahead),
             Rule::Lion { .. } | Rule::Sgd { .. } | Rule::Normalized { .. } => {
@@ -107,7 +100,8 @@ impl Block {
         s: S,
         update: Update,
         ahead: &Lookahead,
-    ) {
+    ) -> Maxima {
+        let mut largest = [s.splat_int(0); N];
         for i in 0..LINES {
             ahead.prefetch(s, i);
             let mut state = [Vector(s, s.splat(0.0)); MAX_MOMENTS];
@@ -117,42 +111,64 @@ impl Block {
             let (p, g) =
                 (Vector(s, s.load(&self.parameter[i])), Vector(s, s.load(&self.gradient[i])));
             s.store(&mut self.direction[i], update.direction(p, g, &mut state).1);
-            for (state, lines) in state.iter().zip(&mut self.states[..N]) {
-                s.store(&mut lines[i], state.1);
+            for m in 0..N {
+                s.store(&mut self.states[m][i], state[m].1);
+                largest[m] = s.max_int(largest[m], s.magnitude(state[m].1));
             }
         }
+        let mut maxima = [0; MAX_MOMENTS];
+        for (max, &largest) in maxima.iter_mut().zip(&largest) {
+            *max = s.largest_int(largest).cast_unsigned();
+        }
+        maxima
     }
 
-    /// The largest magnitude of each of the first `moments` states, once elements with any state
-    /// that is not finite have been zeroed.
-    #[inline(always)]
-    fn finite_maxima<S: Simd>(&mut self, s: S, moments: usize, len: usize) -> [u32; MAX_MOMENTS] {
-        loop {
-            let mut maxima = [0; MAX_MOMENTS];
-            for (max, lines) in maxima.iter_mut().zip(&self.states[..moments]) {
-                *max = max_bits(s, &lines.as_flattened()[..len]);
-            }
-            if maxima.iter().all(|&max| f32::from_bits(max).is_finite()) {
-                return maxima;
-            }
-            let states = &mut self.states[..moments];
-            for i in 0..len {
-                if states.iter().any(|lines| !lines.as_flattened()[i].is_finite()) {
-                    states.iter_mut().for_each(|lines| lines.as_flattened_mut()[i] = 0.0);
-                }
+    /// Zeroes the elements with any state that is not finite, and returns the maxima of the rest.
+    #[cold]
+    fn drop_non_finite(&mut self, moments: usize) -> Maxima {
+        let (states, mut maxima) = (&mut self.states[..moments], [0; MAX_MOMENTS]);
+        for i in 0..STATE_BLOCK {
+            let finite = states.iter().all(|lines| lines.as_flattened()[i].is_finite());
+            for (max, lines) in maxima.iter_mut().zip(&mut *states) {
+                let value = &mut lines.as_flattened_mut()[i];
+                *value = if finite { *value } else { 0.0 };
+                *max = value.abs().to_bits().max(*max);
             }
         }
+        maxima
     }
 }
 
+type Maxima = [u32; MAX_MOMENTS];
+
 #[inline(always)]
 fn widen<S: Simd, T: Lane>(s: S, values: &[T], lines: &mut [Line; LINES]) {
-    values.decode(s, 0, &mut lines.as_flattened_mut()[..values.len()]);
+    match values.first_chunk::<STATE_BLOCK>() {
+        Some(whole) => {
+            for (line, values) in lines.iter_mut().zip(whole.as_chunks().0) {
+                s.store(line, T::load(s, values));
+            }
+        }
+        None => {
+            let (used, padding) = lines.as_flattened_mut().split_at_mut(values.len());
+            used.iter_mut().zip(values).for_each(|(wide, value)| *wide = value.to_f32());
+            padding.fill(0.0);
+        }
+    }
 }
 
 #[inline(always)]
 fn narrow<S: Simd, T: Lane>(s: S, lines: &[Line; LINES], values: &mut [T]) {
-    lines.as_flattened().decode(s, 0, values);
+    match values.first_chunk_mut::<STATE_BLOCK>() {
+        Some(whole) => {
+            for (line, values) in lines.iter().zip(whole.as_chunks_mut().0) {
+                T::store(s, values, s.load(line));
+            }
+        }
+        None => {
+            values.iter_mut().zip(lines.as_flattened()).for_each(|(to, &x)| *to = T::from_f32(x))
+        }
+    }
 }
 
 /// Where each stream will be a few blocks on, and its bytes per line. The hardware's prefetcher
@@ -204,18 +220,44 @@ impl Codec {
             floor: state_floor(moment, map),
         })
     }
-}
-
-impl Codes for Codec {
-    const PER_BYTE: usize = 1;
 
     #[inline(always)]
-    fn write<S: Simd>(&self, s: S, mut y: [S::F32; VECTORS], output: &mut [u8]) {
-        for y in y.iter_mut().filter(|_| self.floor != 0.0) {
-            let raised = s.bits(s.max(s.splat(self.floor), *y));
-            *y = s.with_bits(s.select(s.less(s.splat(0.0), *y), raised, s.bits(*y)));
+    fn decode<S: Simd>(&self, s: S, codes: &[u8], scale: f32, lines: &mut [Line; LINES]) {
+        let Some(whole) = codes.first_chunk::<STATE_BLOCK>() else {
+            let (used, padding) = lines.as_flattened_mut().split_at_mut(codes.len());
+            for (value, &code) in used.iter_mut().zip(codes) {
+                *value = self.map.values[usize::from(code)] * scale;
+            }
+            return padding.fill(0.0);
+        };
+        decode_block(s, &self.map, whole, scale, lines.as_flattened_mut());
+    }
+
+    /// Encodes as much of a block as `codes` holds. It leaves `lines` normalized.
+    #[inline(always)]
+    fn encode<S: Simd>(
+        &self,
+        s: S,
+        lines: &mut [Line; LINES],
+        normalizer: Normalizer,
+        codes: &mut [u8],
+    ) {
+        let (steps, floor) = (lines.as_chunks_mut::<4>().0, self.floor);
+        for lines in &mut *steps {
+            let mut y = normalize::<S, f32>(s, normalizer, bytemuck::cast_ref(lines));
+            if floor != 0.0 {
+                for y in &mut y {
+                    let raised = s.bits(s.max(s.splat(floor), *y));
+                    *y = s.with_bits(s.select(s.less(s.splat(0.0), *y), raised, s.bits(*y)));
+                }
+            }
+            for (line, y) in lines.iter_mut().zip(y) {
+                s.store(line, y);
+            }
         }
-        self.encoder.write(s, y, output);
+        let mut found = [0; STATE_BLOCK];
+        self.encoder.encode(s, steps, found.as_chunks_mut().0);
+        copy_clipped(found, codes);
     }
 }
 
@@ -234,7 +276,11 @@ impl Step {
         for at in (0..part.len).step_by(STATE_BLOCK) {
             let len = STATE_BLOCK.min(part.len - at);
             block.load(s, part, &self.codecs, at, len);
-            block.advance(s, &self.update, &Lookahead::new(part, at));
+            let mut maxima = block.advance(s, &self.update, &Lookahead::new(part, at));
+            if self.codecs[0].is_some() && maxima.iter().any(|&max| max >= f32::INFINITY.to_bits())
+            {
+                maxima = block.drop_non_finite(self.update.moments().len());
+            }
             for (p, direction) in block.parameter.iter_mut().zip(&block.direction) {
                 s.store(
                     p,
@@ -251,7 +297,7 @@ impl Step {
                     &mut values[at..][..len],
                 );
             });
-            self.store_states(s, &mut block, &mut part.states, at, len);
+            self.store_states(s, &mut block, maxima, &mut part.states, at, len);
         }
     }
 
@@ -276,26 +322,21 @@ impl Step {
         &self,
         s: S,
         block: &mut Block,
+        maxima: Maxima,
         states: &mut [Option<HostState<'_>>],
         at: usize,
         len: usize,
     ) {
-        let maxima = block.finite_maxima(s, self.codecs.iter().flatten().count(), len);
         for (m, state) in states.iter_mut().flatten().enumerate() {
             match (state, &self.codecs[m]) {
                 (HostState::Full(values), _) => {
                     narrow(s, &block.states[m], &mut values[at..][..len])
                 }
-                (HostState::Blockwise { codes, absmax, .. }, Some(encoder)) => {
+                (HostState::Blockwise { codes, absmax, .. }, Some(codec)) => {
                     let normalizer;
                     (absmax[at / STATE_BLOCK], normalizer) =
                         Normalizer::for_block(maxima[m], len == STATE_BLOCK);
-                    encoder.encode_block(
-                        s,
-                        &block.states[m].as_flattened()[..len],
-                        normalizer,
-                        &mut codes[at..][..len],
-                    );
+                    codec.encode(s, &mut block.states[m], normalizer, &mut codes[at..][..len]);
                 }
                 (HostState::Blockwise { .. }, None) => unreachable!("8-bit state has an encoder"),
             }

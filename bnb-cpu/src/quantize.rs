@@ -10,15 +10,21 @@ use crate::encoder::{Encoder4bit, Encoder8bit};
 use crate::simd::{LANES, Lane, Simd, load_padded, with_floats};
 
 /// Vectors that are encoded together.
-pub const VECTORS: usize = 4;
+const VECTORS: usize = 4;
 const STEP: usize = VECTORS * LANES;
 
-/// A way to write normalized values as codes.
-pub trait Codes: Sync {
+/// A way to write values as codes.
+trait Codes: Sync {
     const PER_BYTE: usize;
 
-    /// Fills `output`, which is exactly as long as the codes.
-    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]);
+    /// Encodes whole steps into `codes`, which is exactly as long as theirs.
+    fn encode_steps<S: Simd, T: Lane>(
+        &self,
+        s: S,
+        values: &[[T; STEP]],
+        normalizer: Normalizer,
+        codes: &mut [u8],
+    );
 
     /// Encodes one block. The padding is 0, which is also what a spare nibble encodes.
     #[inline(always)]
@@ -31,13 +37,11 @@ pub trait Codes: Sync {
     ) {
         let (steps, tail) = values.as_chunks();
         let (whole, rest) = codes.split_at_mut(steps.len() * STEP / Self::PER_BYTE);
-        for (values, codes) in steps.iter().zip(whole.chunks_exact_mut(STEP / Self::PER_BYTE)) {
-            self.write(s, normalize(s, normalizer, values), codes);
-        }
+        self.encode_steps(s, steps, normalizer, whole);
         if !tail.is_empty() {
             let (mut values, mut codes) = ([T::zeroed(); STEP], [0; STEP]);
             values[..tail.len()].copy_from_slice(tail);
-            self.write(s, normalize(s, normalizer, &values), &mut codes[..STEP / Self::PER_BYTE]);
+            self.encode_steps(s, &[values], normalizer, &mut codes[..STEP / Self::PER_BYTE]);
             rest.copy_from_slice(&codes[..rest.len()]);
         }
     }
@@ -47,9 +51,18 @@ impl Codes for Encoder4bit {
     const PER_BYTE: usize = 2;
 
     #[inline(always)]
-    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]) {
-        for (bytes, codes) in output.as_chunks_mut().0.iter_mut().zip(self.encode(s, y)) {
-            s.store_nibbles(bytes, codes);
+    fn encode_steps<S: Simd, T: Lane>(
+        &self,
+        s: S,
+        values: &[[T; STEP]],
+        normalizer: Normalizer,
+        codes: &mut [u8],
+    ) {
+        for (values, bytes) in values.iter().zip(codes.as_chunks_mut::<{ STEP / 2 }>().0) {
+            let codes = self.encode(s, normalize(s, normalizer, values));
+            for (bytes, codes) in bytes.as_chunks_mut().0.iter_mut().zip(codes) {
+                s.store_nibbles(bytes, codes);
+            }
         }
     }
 }
@@ -58,10 +71,28 @@ impl Codes for Encoder8bit {
     const PER_BYTE: usize = 1;
 
     #[inline(always)]
-    fn write<S: Simd>(&self, s: S, y: [S::F32; VECTORS], output: &mut [u8]) {
-        output.copy_from_slice(&s.narrow_u8(self.encode(s, y)));
+    fn encode_steps<S: Simd, T: Lane>(
+        &self,
+        s: S,
+        values: &[[T; STEP]],
+        normalizer: Normalizer,
+        codes: &mut [u8],
+    ) {
+        const STEPS: usize = 4;
+        for (values, codes) in values.chunks(STEPS).zip(codes.as_chunks_mut().0.chunks_mut(STEPS)) {
+            let mut y = Aligned([[[0.0; LANES]; VECTORS]; STEPS]);
+            for (lines, values) in y.0.iter_mut().zip(values) {
+                for (line, y) in lines.iter_mut().zip(normalize(s, normalizer, values)) {
+                    s.store(line, y);
+                }
+            }
+            self.encode(s, &y.0[..values.len()], codes);
+        }
     }
 }
+
+#[repr(align(64))]
+struct Aligned<T>(T);
 
 impl<S: Simd> Kernels<'_, S> {
     pub fn quantize_4bit(&self, op: Quantize4bit<'_>) -> Result<()> {
@@ -145,7 +176,7 @@ pub fn max_bits<S: Simd, T: Lane>(s: S, values: &[T]) -> u32 {
 
 /// [`Normalizer::apply`] in each lane.
 #[inline(always)]
-fn normalize<S: Simd, T: Lane>(
+pub fn normalize<S: Simd, T: Lane>(
     s: S,
     normalizer: Normalizer,
     values: &[T; STEP],

@@ -41,34 +41,36 @@ impl Estimate {
         }
     }
 
+    /// The nearest threshold of each value.
     #[inline(always)]
-    pub fn encode<S: Simd>(&self, s: S, y: [S::F32; 4]) -> [S::I32; 4] {
-        let mut codes = [s.splat_int(0); 4];
-        for (code, &y) in codes.iter_mut().zip(&y) {
-            let magnitude = s.max(s.abs(y), s.splat(Self::SMALLEST));
-            let binades = s.shift_right(s.bits(magnitude), 24);
-            let [slopes, intercepts] = [&self.slopes, &self.intercepts];
-            let low = s.mul_add(
-                magnitude,
-                s.lookup(&slopes[0], binades),
-                s.lookup(&intercepts[0], binades),
-            );
-            let high = s.mul_add(
-                magnitude,
-                s.lookup(&slopes[1], binades),
-                s.lookup(&intercepts[1], binades),
-            );
-            let signed = s.xor(s.round(s.min(low, high)), s.shift_right(s.bits(y), 31));
-            *code = s.max_int(s.add_int(signed, s.splat_int(self.zero_code)), s.splat_int(0));
+    fn guess<S: Simd>(&self, s: S, y: S::F32) -> S::I32 {
+        let magnitude = s.max(s.abs(y), s.splat(Self::SMALLEST));
+        let binades = s.shift_right(s.bits(magnitude), 24);
+        let mut ends = [magnitude; 2];
+        for ((end, slopes), intercepts) in ends.iter_mut().zip(&self.slopes).zip(&self.intercepts) {
+            *end = s.mul_add(magnitude, s.lookup(slopes, binades), s.lookup(intercepts, binades));
         }
-        let thresholds = s.lookup_bytes(&self.thresholds, &s.narrow_u8(codes));
-        for i in 0..4 {
-            codes[i] = s.select(
-                s.less(thresholds[i], y[i]),
-                s.add_int(codes[i], s.splat_int(1)),
-                codes[i],
-            );
+        let signed = s.xor(s.round(s.min(ends[0], ends[1])), s.shift_right(s.bits(y), 31));
+        s.max_int(s.add_int(signed, s.splat_int(self.zero_code)), s.splat_int(0))
+    }
+
+    /// Two short loops, since the processor cannot overlap the turns of one long one.
+    #[inline(always)]
+    pub fn encode<S: Simd>(&self, s: S, y: &[[Line; 4]], codes: &mut [[u8; 64]]) {
+        for (y, codes) in y.iter().zip(&mut *codes) {
+            let mut guesses = [s.splat_int(0); 4];
+            for (guess, y) in guesses.iter_mut().zip(y) {
+                *guess = self.guess(s, s.load(y));
+            }
+            *codes = s.narrow_u8(guesses);
         }
-        codes
+        for (y, codes) in y.iter().zip(codes) {
+            let thresholds = s.lookup_bytes(&self.thresholds, codes);
+            let mut above = [s.less(thresholds[0], s.load(&y[0])); 4];
+            for i in 1..4 {
+                above[i] = s.less(thresholds[i], s.load(&y[i]));
+            }
+            s.increment_u8(codes, above);
+        }
     }
 }

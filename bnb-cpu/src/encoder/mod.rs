@@ -110,21 +110,27 @@ impl Encoder8bit {
 
     /// `y` must be in [-1, 1].
     #[inline(always)]
-    pub fn encode<S: Simd>(&self, s: S, y: [S::F32; 4]) -> [S::I32; 4] {
+    pub fn encode<S: Simd>(&self, s: S, y: &[[Line; 4]], codes: &mut [[u8; 64]]) {
         match self {
-            Self::Estimate(estimate) if S::WIDE => estimate.encode(s, y),
-            Self::Buckets(buckets) if !S::WIDE => [
-                buckets.encode(s, y[0]),
-                buckets.encode(s, y[1]),
-                buckets.encode(s, y[2]),
-                buckets.encode(s, y[3]),
-            ],
+            Self::Estimate(estimate) if S::WIDE => estimate.encode(s, y, codes),
+            Self::Buckets(buckets) if !S::WIDE => {
+                for (y, codes) in y.iter().zip(codes) {
+                    let mut found = [s.splat_int(0); 4];
+                    for (found, y) in found.iter_mut().zip(y) {
+                        *found = buckets.encode(s, s.load(y));
+                    }
+                    *codes = s.narrow_u8(found);
+                }
+            }
             Self::Search(levels) => {
-                let mut search = Search::through(s, &levels.0, y);
-                search.descend(s, 5, &levels.1);
-                search.descend(s, 6, &levels.2);
-                search.descend(s, 7, &levels.3);
-                search.position
+                for (y, codes) in y.iter().zip(codes) {
+                    let y = [s.load(&y[0]), s.load(&y[1]), s.load(&y[2]), s.load(&y[3])];
+                    let mut search = Search::through(s, &levels.0, y);
+                    search.descend(s, 5, &levels.1);
+                    search.descend(s, 6, &levels.2);
+                    search.descend(s, 7, &levels.3);
+                    *codes = s.narrow_u8(search.position);
+                }
             }
             _ => unreachable!("the encoder was made for another instruction set"),
         }
@@ -147,7 +153,9 @@ mod tests {
             let edges = thresholds.flat_map(|t| [t.next_down(), t, t.next_up()]);
             for y in sweep.chain(edges).flat_map(|y| [y, -y]) {
                 let expected = i32::from(nearest_code(map, y));
-                assert_eq!(estimate.encode(Portable, [[y; 16]; 4])[0][0], expected, "{y}");
+                let mut codes = [[0; 64]];
+                estimate.encode(Portable, &[[[y; 16]; 4]], &mut codes);
+                assert_eq!(i32::from(codes[0][0]), expected, "{y}");
                 assert_eq!(buckets.encode(Portable, [y; 16])[0], expected, "{y}");
             }
         }

@@ -127,7 +127,9 @@ impl<'a, S: Simd> Tiled<'a, S> {
 }
 
 impl<S: Simd> TiledKernel<S> for Tiled<'_, S> {
-    const DEPTH: usize = PANEL_DEPTH;
+    fn depth(&self, _: usize) -> usize {
+        PANEL_DEPTH
+    }
 
     #[inline(always)]
     fn step(&self, s: S, step: Step<'_>, panel: &mut Panel, sums: &mut PanelSums) {

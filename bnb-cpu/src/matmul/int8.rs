@@ -9,7 +9,7 @@ use bnb_core::{Floats, FloatsMut, Result};
 
 use super::scratch::{PANEL_DEPTH, PANEL_ROWS, Panel};
 use super::streaming::{self, Lookahead, ROWS, StreamingKernel};
-use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel, multiply_pairs};
+use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
 use super::{BATCH_ROWS, Finish};
 use crate::backend::{Kernels, TASK_VALUES};
 use crate::output::{Tile, tiles};
@@ -262,7 +262,9 @@ struct Tiled<'a> {
 }
 
 impl<S: Simd> TiledKernel<S> for Tiled<'_> {
-    const DEPTH: usize = 2 * PANEL_DEPTH;
+    fn depth(&self, _: usize) -> usize {
+        2 * PANEL_DEPTH
+    }
 
     #[inline(always)]
     fn step(&self, s: S, step: Step<'_>, panel: &mut Panel, sums: &mut PanelSums) {
@@ -277,7 +279,7 @@ impl<S: Simd> TiledKernel<S> for Tiled<'_> {
         }
         let (strips, stride) =
             (&self.strips[step.columns.start / 2..], self.depth.next_multiple_of(RUN) / 2);
-        ExactTile { panel, strips, stride, len: step.columns.len().div_ceil(2) }.sweep(
+        ExactTile { panel, strips, stride, len: step.columns.len().div_ceil(4) * 2 }.sweep(
             s,
             step.strips,
             sums,
@@ -302,7 +304,7 @@ impl<S: Simd> RegisterTile<S> for ExactTile<'_> {
         sums: &mut [[Line; N]; R],
     ) {
         let strips = std::array::from_fn(|v| &self.strips[(strip + v) * self.stride..]);
-        let tile = multiply_pairs::<S, R, V, PANEL_DEPTH>(s, &self.panel[row..], strips, self.len);
+        let tile = s.multiply_pairs::<R, V, PANEL_DEPTH>(&self.panel[row..], strips, self.len);
         for (sums, tile) in sums.iter_mut().zip(tile) {
             for (line, sum) in sums[strip..][..V].iter_mut().zip(tile) {
                 s.store(line, s.with_bits(s.add_int(s.bits(s.load(line)), sum)));

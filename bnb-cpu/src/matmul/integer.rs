@@ -14,7 +14,7 @@ use bnb_core::{Floats, QuantType};
 use super::Batch;
 use super::scratch::{PANEL_DEPTH, PANEL_ROWS, Panel};
 use super::streaming::{Lookahead, ROWS, StreamingKernel};
-use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel, multiply_pairs};
+use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
 use crate::backend::Kernels;
 use crate::dequantize::decode_few;
 use crate::simd::{LANES, Lane, Line, Pairs, Simd, with_floats};
@@ -264,6 +264,55 @@ impl<'a, S: Simd> Tiled<'a, S> {
     }
 }
 
+impl<S: Simd> Tiled<'_, S> {
+    /// One strip uses each weight so briefly that decoding must hide behind the products. So this
+    /// walks whole rows, decoding the next group and fetching the next panel as it goes.
+    #[inline(always)]
+    fn one_strip(&self, s: S, step: &Step<'_>, panel: &mut Panel, sums: &mut PanelSums) {
+        let Weight { tensor, groups_per_row: groups, table, .. } = *self.weight;
+        let panel: &mut [[Group; PANEL_ROWS]; PANEL_GROUPS] = bytemuck::cast_mut(panel);
+        let (mut packed, mut scales) = ([&[][..]; PANEL_ROWS], [&[][..]; PANEL_ROWS]);
+        for r in 0..PANEL_ROWS {
+            // Past the end, the last row is computed again and dropped.
+            let row = r.min(step.rows.len() - 1);
+            packed[r] = self.weight.row(step.rows.start + row);
+            scales[r] = &step.scales[row * groups..][..groups];
+            store_group(s, &mut panel[0][r], s.decode_i16(table, &packed[r][0]));
+        }
+        let mut ahead = Lookahead::<PANEL_ROWS>::new(packed[0].as_ptr().cast(), groups * GROUP / 2);
+        for (g, input) in self.strips[..groups].iter().enumerate() {
+            ahead.advance(s, GROUP / 2);
+            prefetch_scale(s, &tensor, (step.rows.end * groups + g * PANEL_ROWS) * GROUP);
+            if g + 1 < groups {
+                for (group, packed) in panel[(g + 1) % 2].iter_mut().zip(&packed) {
+                    store_group(s, group, s.decode_i16(table, &packed[g + 1]));
+                }
+            }
+            add_group(s, &panel[g % 2], |r| scales[r][g], [input], 0, sums);
+        }
+    }
+}
+
+/// Adds the products of one group of `R` weight rows and `V` strips to `sums`, from `strip` on.
+#[inline(always)]
+fn add_group<S: Simd, const R: usize, const V: usize, const N: usize>(
+    s: S,
+    weights: &[Group],
+    scale: impl Fn(usize) -> f32,
+    inputs: [&StripGroup; V],
+    strip: usize,
+    sums: &mut [[Line; N]; R],
+) {
+    let (weights, strips) = (bytemuck::cast_slice(weights), inputs.map(|input| &input.pairs[..]));
+    let tile = s.multiply_pairs::<R, V, { GROUP / 2 }>(weights, strips, GROUP / 2);
+    for (r, (sums, tile)) in sums.iter_mut().zip(tile).enumerate() {
+        for ((line, sum), input) in sums[strip..][..V].iter_mut().zip(tile).zip(inputs) {
+            let scaled = s.mul(s.float(sum), s.load(&input.scales));
+            s.store(line, s.mul_add(scaled, s.splat(scale(r)), s.load(line)));
+        }
+    }
+}
+
 #[inline(always)]
 fn pack_strip<S: Simd, T: Lane>(
     s: S,
@@ -291,7 +340,9 @@ fn pack_strip<S: Simd, T: Lane>(
 }
 
 impl<S: Simd> TiledKernel<S> for Tiled<'_, S> {
-    const DEPTH: usize = PANEL_GROUPS * GROUP;
+    fn depth(&self, strips: usize) -> usize {
+        GROUP * if S::WIDE && strips == 1 { self.weight.groups_per_row } else { PANEL_GROUPS }
+    }
 
     #[inline(always)]
     fn scales<'a>(&'a self, s: S, rows: Range<usize>, spare: &'a mut Vec<f32>) -> &'a [f32] {
@@ -300,6 +351,12 @@ impl<S: Simd> TiledKernel<S> for Tiled<'_, S> {
 
     #[inline(always)]
     fn step(&self, s: S, step: Step<'_>, panel: &mut Panel, sums: &mut PanelSums) {
+        if S::WIDE && step.strips == 1 {
+            return s.enter(
+                #[inline(always)]
+                || self.one_strip(s, &step, panel, sums),
+            );
+        }
         let Weight { tensor, groups_per_row: stride, table, .. } = *self.weight;
         let (left, len) =
             (step.columns.start / GROUP, PANEL_GROUPS.min(step.columns.len() / GROUP));
@@ -341,15 +398,7 @@ impl<S: Simd> RegisterTile<S> for IntegerTile<'_> {
         for (g, panel) in self.panel.iter().enumerate().take(PANEL_GROUPS) {
             let inputs: [_; V] =
                 std::array::from_fn(|v| &self.strips[(strip + v) * self.stride + g]);
-            let (panel, strips) =
-                (bytemuck::cast_slice(&panel[row..]), inputs.map(|input| &input.pairs[..]));
-            let tile = multiply_pairs::<S, R, V, { GROUP / 2 }>(s, panel, strips, GROUP / 2);
-            for ((sums, tile), scales) in sums.iter_mut().zip(tile).zip(&self.scales[row..][..R]) {
-                for ((line, sum), input) in sums[strip..][..V].iter_mut().zip(tile).zip(inputs) {
-                    let scaled = s.mul(s.float(sum), s.load(&input.scales));
-                    s.store(line, s.mul_add(scaled, s.splat(scales[g]), s.load(line)));
-                }
-            }
+            add_group(s, &panel[row..], |r| self.scales[row + r][g], inputs, strip, sums);
         }
     }
 }

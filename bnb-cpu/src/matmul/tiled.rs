@@ -11,7 +11,7 @@ use super::scratch::{Fixed, PANEL_ROWS, Panel, SUMS, Scratch, with_scratch};
 use super::{BATCH_ROWS, Finish};
 use crate::backend::Kernels;
 use crate::output::{Tile, tiles};
-use crate::simd::{LANES, Line, Pairs, Simd};
+use crate::simd::{LANES, Line, Simd};
 
 const STRIPS: usize = BATCH_ROWS / LANES;
 
@@ -58,37 +58,11 @@ pub trait RegisterTile<S: Simd> {
     }
 }
 
-/// The products of the first `len` pairs of `R` panel rows with the first `len` lines of `V` strips.
-#[inline(always)]
-pub fn multiply_pairs<S: Simd, const R: usize, const V: usize, const WIDTH: usize>(
-    s: S,
-    panel: &[[i32; WIDTH]],
-    strips: [&[Pairs]; V],
-    len: usize,
-) -> [[S::I32; V]; R] {
-    let (panel, len) = (&panel[..R], len.min(WIDTH));
-    let strips = strips.map(|strip| &strip[..len]);
-    let mut tile = [[s.splat_int(0); V]; R];
-    for pair in 0..len {
-        let mut lines = [s.splat_int(0); V];
-        for (line, strip) in lines.iter_mut().zip(strips) {
-            *line = s.load_int(&strip[pair]);
-        }
-        for (tile, weights) in tile.iter_mut().zip(panel) {
-            let weight = s.splat_int(weights[pair]);
-            for (sum, line) in tile.iter_mut().zip(lines) {
-                *sum = s.dot_pairs(*sum, line, weight);
-            }
-        }
-    }
-    tile
-}
-
 /// What one step of a task works on.
 pub struct Step<'a> {
     /// At most [`PANEL_ROWS`] weight rows.
     pub rows: Range<usize>,
-    /// At most [`TiledKernel::DEPTH`] of their columns.
+    /// At most [`TiledKernel::depth`] of their columns.
     pub columns: Range<usize>,
     /// The flat index at which the next step's panel starts, to prefetch it.
     pub next: usize,
@@ -98,8 +72,8 @@ pub struct Step<'a> {
 }
 
 pub trait TiledKernel<S: Simd>: Sync {
-    /// Columns in a panel.
-    const DEPTH: usize;
+    /// Columns in a step.
+    fn depth(&self, strips: usize) -> usize;
 
     /// The scales of some weight rows, equally many for each, if `step` needs any.
     fn scales<'a>(&'a self, _s: S, _rows: Range<usize>, _spare: &'a mut Vec<f32>) -> &'a [f32] {
@@ -154,8 +128,8 @@ fn run_task<S: Simd, K: TiledKernel<S>>(
     }
     let scales = kernel.scales(s, first..end, &mut scratch.scales);
     let scales_per_row = scales.len() / (end - first);
-    for left in (0..depth).step_by(K::DEPTH) {
-        let right = depth.min(left + K::DEPTH);
+    for left in (0..depth).step_by(kernel.depth(strips)) {
+        let right = depth.min(left + kernel.depth(strips));
         for (top, sums) in (first..end).step_by(PANEL_ROWS).zip(sums.as_chunks_mut().0) {
             let bottom = end.min(top + PANEL_ROWS);
             let next = if bottom < end { bottom * depth + left } else { first * depth + right };

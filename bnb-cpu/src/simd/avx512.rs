@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::avx2::{pack_nibbles, prefetch, sum_8};
-use super::{ByteTable, LANES, Line, Pairs, Simd};
+use super::{ByteTable, LANES, Line, Pairs, Simd, pairs};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -75,6 +75,41 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn total(self, sum: __m512) -> f32 {
         self.sum(sum)
+    }
+
+    /// A lone strip would need a load for each product. Spread over two vectors, with a lane for a
+    /// row's even pairs and one for its odd ones, it shares each load between two products.
+    #[inline(always)]
+    fn multiply_pairs<const R: usize, const V: usize, const WIDTH: usize>(
+        self,
+        panel: &[[i32; WIDTH]],
+        strips: [&[Pairs]; V],
+        len: usize,
+    ) -> [[__m512i; V]; R] {
+        if V > 1 {
+            return pairs::multiply(self, panel, strips, len);
+        }
+        let (panel, lines) = (&panel[..R], strips[0][..len.min(WIDTH)].as_chunks::<2>().0);
+        let mut halves = [[self.splat_int(0); 2]; R];
+        let mut tile = [[self.splat_int(0); V]; R];
+        // SAFETY: `self` exists only on a CPU with these instructions.
+        unsafe {
+            for (i, [even, odd]) in lines.iter().enumerate() {
+                let (even, odd) = (self.load_int(even), self.load_int(odd));
+                let spread = [_mm512_unpacklo_epi32(even, odd), _mm512_unpackhi_epi32(even, odd)];
+                for (halves, weights) in halves.iter_mut().zip(panel) {
+                    let both = _mm512_set1_epi64(bytemuck::cast(weights.as_chunks::<2>().0[i]));
+                    halves[0] = self.dot_pairs(halves[0], spread[0], both);
+                    halves[1] = self.dot_pairs(halves[1], spread[1], both);
+                }
+            }
+            for (sums, &[low, high]) in tile.iter_mut().zip(&halves) {
+                let (low, high) = (self.with_bits(low), self.with_bits(high));
+                let even = self.bits(_mm512_shuffle_ps::<0x88>(low, high));
+                sums[0] = self.add_int(even, self.bits(_mm512_shuffle_ps::<0xdd>(low, high)));
+            }
+        }
+        tile
     }
 
     intrinsics! {
@@ -171,6 +206,14 @@ impl Simd for Avx512 {
             let mut ordered = [0; LANES];
             self.store_int(&mut ordered, _mm512_permutexvar_epi32(self.load_int(&ACROSS_QUARTERS), bytes));
             bytemuck::cast(ordered)
+        }
+
+        fn increment_u8(self, codes: &mut [u8; 64], masks: [__mmask16; 4]) {
+            let [a, b, c, d] = [masks[0].into(), masks[1].into(), masks[2].into(), masks[3].into()];
+            let mask = _mm512_kunpackd(_mm512_kunpackw(d, c).into(), _mm512_kunpackw(b, a).into());
+            let bytes = _mm512_loadu_si512(codes.as_ptr().cast());
+            let raised = _mm512_mask_add_epi8(bytes, mask, bytes, _mm512_set1_epi8(1));
+            _mm512_storeu_si512(codes.as_mut_ptr().cast(), raised);
         }
 
         fn lookup_bytes(self, table: &ByteTable, codes: &[u8; 64]) -> [__m512; 4] {

@@ -22,6 +22,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod lane;
+mod pairs;
 mod portable;
 mod vector;
 
@@ -161,6 +162,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     ) -> Self::Partial;
     fn total(self, sum: Self::Partial) -> f32;
 
+    /// The products of the first `len` pairs of `R` panel rows with the first `len` lines of `V`
+    /// strips. `len` is even.
+    #[inline(always)]
+    fn multiply_pairs<const R: usize, const V: usize, const WIDTH: usize>(
+        self,
+        panel: &[[i32; WIDTH]],
+        strips: [&[Pairs]; V],
+        len: usize,
+    ) -> [[Self::I32; V]; R] {
+        pairs::multiply(self, panel, strips, len)
+    }
+
     /// 64 lanes that are all below 256.
     #[inline(always)]
     fn narrow_u8(self, a: [Self::I32; 4]) -> [u8; 64] {
@@ -169,6 +182,15 @@ pub trait Simd: Copy + Send + Sync + 'static {
             self.store_u8(bytes, a);
         }
         bytemuck::cast(bytes)
+    }
+
+    /// Adds 1 to each code whose lane is set. None of those may be 255.
+    #[inline(always)]
+    fn increment_u8(self, codes: &mut [u8; 64], masks: [Self::Mask; 4]) {
+        for (codes, &mask) in codes.as_chunks_mut().0.iter_mut().zip(&masks) {
+            let wide = self.load_u8(codes);
+            self.store_u8(codes, self.select(mask, self.add_int(wide, self.splat_int(1)), wide));
+        }
     }
 
     #[inline(always)]
