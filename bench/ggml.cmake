@@ -4,8 +4,7 @@
 # our own kernels an advantage that users do not get.
 set(GGML_NATIVE ON CACHE BOOL "" FORCE)
 
-# The model loaders are most of the build time, and no case runs them.
+# The model code is hundreds of small files with the same headers, which compile faster in batches.
 if(PROJECT_NAME STREQUAL "llama.cpp")
-    file(TOUCH "${CMAKE_BINARY_DIR}/empty.cpp")
-    cmake_language(DEFER CALL set_property TARGET llama PROPERTY SOURCES "${CMAKE_BINARY_DIR}/empty.cpp")
+    cmake_language(DEFER CALL set_target_properties llama PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 24)
 endif()
