@@ -10,7 +10,12 @@ use crate::process;
 
 /// A cargo command that runs at the repository's root.
 pub fn command() -> Command {
-    let mut command = process::command(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command_of(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+/// The same, for the cargo at `program`.
+pub fn command_of(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = process::command(program);
     // These describe xtask itself, and build scripts that watch them would run again.
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
@@ -24,8 +29,12 @@ pub fn command() -> Command {
 /// Runs `cargo build ARGUMENTS`, and returns the file of the program or library called `target`.
 /// A library's name has underscores for hyphens, and a dynamic one is preferred.
 pub fn build(arguments: &[&str], target: &str) -> Result<PathBuf> {
-    let mut build = command();
-    build.args(["build", "--message-format=json-render-diagnostics"]).args(arguments);
+    build_with(command().arg("build"), arguments, target)
+}
+
+/// The same, with a `cargo build` that the caller has set up.
+pub fn build_with(build: &mut Command, arguments: &[&str], target: &str) -> Result<PathBuf> {
+    build.arg("--message-format=json-render-diagnostics").args(arguments);
     let output = build.stderr(Stdio::inherit()).output().context("cannot start cargo")?;
     ensure!(output.status.success(), "`cargo build {}` failed", arguments.join(" "));
     // A program may share its name with a library that it depends on.

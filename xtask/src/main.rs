@@ -4,6 +4,7 @@ mod bench;
 mod build_all;
 mod cargo;
 mod conformance;
+mod cross;
 mod golden;
 mod install;
 mod kernels;
