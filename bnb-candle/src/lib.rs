@@ -18,7 +18,9 @@ mod error;
 mod linear;
 mod optim;
 
-pub use decoder::{Decoder, DecoderOptions, LoraOptions, Parameter, Sampler, Session, Trainer};
+pub use decoder::{
+    Decoder, DecoderOptions, HeadFormat, LoraOptions, Parameter, Sampler, Session, Trainer,
+};
 pub use embedding::Embedding;
 pub use error::{Error, Result};
 pub use linear::Linear;

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use bnb::Device;
 use bnb::adapter::Adapter;
 use bnb::checkpoint::Checkpoint;
-use bnb::{Device, Quantization};
-use bnb_candle::{Decoder, DecoderOptions};
+use bnb_candle::{Decoder, DecoderOptions, HeadFormat};
 
 use crate::options::{LoadFlags, Shared};
 use crate::progress;
@@ -22,6 +22,17 @@ pub struct ModelArgs {
     /// A LoRA adapter's folder, as `bnb finetune` or peft wrote it
     #[arg(long, value_name = "DIR")]
     adapter: Option<PathBuf>,
+    /// How to hold the output head, and the embedding if it is tied to that
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "stored")]
+    head: HeadName,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum HeadName {
+    /// As in the checkpoint
+    Stored,
+    /// 8-bit integers: faster decoding for a slightly higher perplexity
+    Int8,
 }
 
 pub struct LanguageModel {
@@ -36,8 +47,12 @@ impl ModelArgs {
         let device = shared.device()?;
         let adapter = self.adapter.as_ref().map(Adapter::load).transpose()?;
         let (checkpoint, quantization) = self.format.open(&self.model)?;
-        let mut model =
-            LanguageModel::load(&self.model, &checkpoint, quantization, device, shared)?;
+        let mut options = shared.decoder_options(quantization);
+        options.head = match self.head {
+            HeadName::Stored => HeadFormat::Stored,
+            HeadName::Int8 => HeadFormat::Int8,
+        };
+        let mut model = LanguageModel::load(&self.model, &checkpoint, device, &options)?;
         if let Some((adapter, dir)) = adapter.zip(self.adapter.as_ref()) {
             let misfit = || format!("{} does not fit {}", dir.display(), self.model.display());
             model.decoder.set_adapter(&adapter).with_context(misfit)?;
@@ -51,21 +66,16 @@ impl LanguageModel {
     pub fn load(
         name: &Path,
         checkpoint: &Checkpoint,
-        quantization: Option<Quantization>,
         device: Device,
-        shared: &Shared,
+        options: &DecoderOptions,
     ) -> Result<Self> {
         let folder = checkpoint.dir().to_owned();
-        let mut options = DecoderOptions::default();
-        options.precision = shared.precision();
-        options.quantization = quantization;
-
         let bar = progress::steps("Loading", 1);
         let mut report = |done, total| {
             bar.set_length(total as u64);
             bar.set_position(done as u64);
         };
-        let decoder = Decoder::load_with_progress(checkpoint, &device, &options, &mut report)
+        let decoder = Decoder::load_with_progress(checkpoint, &device, options, &mut report)
             .map_err(|error| match error {
                 bnb_candle::Error::Checkpoint(error) => error.into(),
                 error => anyhow!("{}: {error}", name.display()),

@@ -8,6 +8,7 @@ use bnb::checkpoint::Checkpoint;
 use bnb::{
     BlockSize, Config4bit, ConfigInt8, Device, DeviceOptions, Precision, QuantType, Quantization,
 };
+use bnb_candle::DecoderOptions;
 
 /// The flags that every command takes.
 #[derive(clap::Args)]
@@ -56,6 +57,13 @@ impl Shared {
             options = options.with_threads(threads.get());
         }
         Ok(Device::open(&options)?)
+    }
+
+    pub fn decoder_options(&self, quantization: Option<Quantization>) -> DecoderOptions {
+        let mut options = DecoderOptions::default();
+        options.precision = self.precision();
+        options.quantization = quantization;
+        options
     }
 
     pub fn precision(&self) -> Precision {

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 pub struct Loader<'a> {
     pub checkpoint: &'a Checkpoint,
     pub device: &'a Device,
-    /// Applies to projections. The embedding and the output head stay as they are stored.
+    /// Applies to the projections alone.
     pub quantization: Option<Quantization>,
     pub norm_epsilon: f32,
 }

@@ -19,7 +19,7 @@ mod session;
 mod trainer;
 
 use bnb::checkpoint::Checkpoint;
-use bnb::{Device, Linear, Precision, Quantization, Weight};
+use bnb::{ConfigInt8, Device, Linear, Precision, Quantization, Weight};
 
 pub use self::adapter::LoraOptions;
 use self::block::Block;
@@ -33,6 +33,8 @@ pub use self::trainer::{Parameter, Trainer};
 use crate::kernels::{Buffer, Host, vector};
 use crate::{Error, Result};
 
+const EMBEDDING: &str = "model.embed_tokens";
+
 /// How to load a [`Decoder`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -41,11 +43,24 @@ pub struct DecoderOptions {
     pub quantization: Option<Quantization>,
     /// The arithmetic of the linear layers: [`Precision::Fast`] by default. The rest is `f32`.
     pub precision: Precision,
+    /// How to hold the output head, and the embedding if it is tied to that.
+    pub head: HeadFormat,
+}
+
+/// The format of a decoder's output head, which in a small model is half of what a token reads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HeadFormat {
+    /// As in the checkpoint.
+    #[default]
+    Stored,
+    /// LLM.int8() with the default threshold, unless the checkpoint has quantized it already.
+    Int8,
 }
 
 impl Default for DecoderOptions {
     fn default() -> Self {
-        Self { quantization: None, precision: Precision::Fast }
+        Self { quantization: None, precision: Precision::Fast, head: HeadFormat::Stored }
     }
 }
 
@@ -99,13 +114,14 @@ impl Decoder {
         let loader = Loader { checkpoint, device, quantization, norm_epsilon };
 
         let table = [config.vocabulary, config.hidden];
-        let embedding = loader.weight("model.embed_tokens", table, None)?;
         // As in transformers, a stored head wins over a configuration that says it is tied.
-        let head = if config.tied_head && !checkpoint.contains("lm_head.weight") {
-            embedding.clone()
-        } else {
-            loader.weight("lm_head", table, None)?
-        };
+        let tied = config.tied_head && !checkpoint.contains("lm_head.weight");
+        let module = if tied { EMBEDDING } else { "lm_head" };
+        let is_float = checkpoint.tensor(&format!("{module}.weight"))?.quantization.is_none();
+        let format = (options.head == HeadFormat::Int8 && is_float)
+            .then(|| Quantization::Int8(ConfigInt8::default()));
+        let head = loader.weight(module, table, format)?;
+        let embedding = if tied { head.clone() } else { loader.weight(EMBEDDING, table, None)? };
         let mut blocks = Vec::new();
         for index in 0..config.windows.len() {
             blocks.push(Block::load(&loader, &config, index)?);

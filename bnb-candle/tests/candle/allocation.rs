@@ -2,7 +2,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use bnb::{ConfigInt8, Device, DeviceOptions, Quantization};
-use bnb_candle::{DecoderOptions, Sampler, Session};
+use bnb_candle::{DecoderOptions, HeadFormat, Sampler, Session};
 
 use crate::support::load;
 
@@ -32,6 +32,7 @@ fn decoding_does_not_allocate() {
     let mut options = DecoderOptions::default();
     assert_no_allocation("llama-nf4", &options);
     options.quantization = Some(Quantization::Int8(ConfigInt8::default()));
+    options.head = HeadFormat::Int8;
     assert_no_allocation("llama", &options);
 }
 

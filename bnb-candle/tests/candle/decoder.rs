@@ -1,6 +1,6 @@
 use bnb::checkpoint::Checkpoint;
 use bnb::{Config4bit, Device, DeviceOptions, QuantType, Quantization};
-use bnb_candle::{Decoder, DecoderOptions, Error, Session};
+use bnb_candle::{Decoder, DecoderOptions, Error, HeadFormat, Session};
 use candle_core::Tensor;
 use serde_json::json;
 
@@ -26,6 +26,16 @@ fn quantizing_while_loading_matches_bitsandbytes() {
     options.quantization = Some(Quantization::FourBit(Config4bit::new(QuantType::Nf4)));
     let error = error_from_transformers(&load("llama", &Device::cpu(), &options), "llama-nf4");
     assert!(error < 2e-5, "{error}");
+}
+
+#[test]
+fn an_int8_head_moves_the_logits_a_little_whether_or_not_it_is_tied() {
+    let mut options = strict();
+    options.head = HeadFormat::Int8;
+    for model in MODELS {
+        let error = error_from_transformers(&load(model, &Device::cpu(), &options), model);
+        assert!((1e-3..4e-2).contains(&error), "{model}: {error}");
+    }
 }
 
 #[test]

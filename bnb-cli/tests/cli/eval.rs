@@ -31,6 +31,15 @@ fn perplexity_matches_transformers_however_the_file_was_saved() {
 }
 
 #[test]
+fn an_int8_head_changes_the_perplexity_slightly() {
+    let text = file(expected()["text"].as_str().unwrap());
+    let perplexity = |head| eval(&text, "32").args(["--head", head]).json()["perplexity"].as_f64();
+    let change = (perplexity("int8").unwrap() / perplexity("stored").unwrap() - 1.0).abs();
+    assert!(change > 0.0 && change < 0.02, "{change}");
+    eval(&text, "32").args(["--head", "nf4"]).exits(2);
+}
+
+#[test]
 fn windows_are_scored_or_refused() {
     let text = file(&"abc".repeat(30));
     assert_eq!(eval(&text, "32").args(["--windows", "1"]).json()["tokens"], 31);

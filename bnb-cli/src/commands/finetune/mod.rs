@@ -117,7 +117,8 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let quantization =
         asked.or(stored).unwrap_or(Quantization::FourBit(Config4bit::new(QuantType::Nf4)));
     let while_loading = asked.or(stored.is_none().then_some(quantization));
-    let model = LanguageModel::load(&args.model, &checkpoint, while_loading, device, shared)?;
+    let options = shared.decoder_options(while_loading);
+    let model = LanguageModel::load(&args.model, &checkpoint, device, &options)?;
     let model_digest = identity::model_digest(&checkpoint)?;
     drop(checkpoint);
 
