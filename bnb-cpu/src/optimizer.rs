@@ -15,7 +15,7 @@ use crate::simd::{ByteTable, LANES, Lane, Line, Simd, Vector, with_floats};
 const LINES: usize = STATE_BLOCK / LANES;
 
 /// How many values ahead to prefetch.
-const LOOKAHEAD: usize = 3 * STATE_BLOCK;
+const LOOKAHEAD: usize = 8 * STATE_BLOCK;
 
 pub fn workspace_bytes(op: &OptimizerStep<'_>) -> usize {
     let sums = if op.update_norm.is_some() { op.parameter.len().div_ceil(STATE_BLOCK) } else { 0 };

@@ -190,7 +190,7 @@ impl<'a, S: Simd> AnySource<'a, S> {
     pub fn prefetch(&self, s: S, start: usize, len: usize) {
         with_source!(self, |source| prefetch(s, source, start, len));
         if let Self::FourBit(source) = self {
-            prefetch_scale(s, &source.tensor, start);
+            s.prefetch(scale_address(&source.tensor, start));
         }
     }
 }
@@ -203,12 +203,12 @@ fn prefetch<S: Simd, W: Source<S>>(s: S, source: &W, start: usize, len: usize) {
     }
 }
 
-/// Hints that the scale of value `index`, which may be out of range, comes next.
+/// Where the scale of value `index`, which may be out of range, would be.
 #[inline(always)]
-pub fn prefetch_scale<S: Simd>(s: S, tensor: &Host4bit<'_>, index: usize) {
+pub fn scale_address(tensor: &Host4bit<'_>, index: usize) -> *const u8 {
     let block = index >> tensor.block_size.shift();
-    s.prefetch(match tensor.scales {
+    match tensor.scales {
         HostScales::Plain(scales) => scales.as_ptr().wrapping_add(block).cast(),
         HostScales::Nested { codes, .. } => codes.as_ptr().wrapping_add(block),
-    });
+    }
 }

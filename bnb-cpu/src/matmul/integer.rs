@@ -18,7 +18,7 @@ use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
 use crate::backend::Kernels;
 use crate::dequantize::decode_few;
 use crate::simd::{LANES, Lane, Line, Pairs, Simd, with_floats};
-use crate::source::prefetch_scale;
+use crate::source::scale_address;
 
 const GROUP: usize = 64;
 const PANEL_GROUPS: usize = 2 * PANEL_DEPTH / GROUP;
@@ -176,8 +176,11 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
         spare: &'a mut Vec<f32>,
     ) -> &'a [f32] {
         let Weight { tensor, groups_per_row, .. } = self.weight;
-        for line in 0..(groups_per_row * count).div_ceil(LANES) {
-            prefetch_scale(s, tensor, ((first + count) * groups_per_row + line * LANES) * GROUP);
+        let (next, len) =
+            ((first + count) * groups_per_row * GROUP, count * groups_per_row * GROUP);
+        let (next, end) = (scale_address(tensor, next), scale_address(tensor, next + len));
+        for offset in (0..end.addr() - next.addr()).step_by(64) {
+            s.prefetch(next.wrapping_add(offset));
         }
         self.weight.scales(s, first..first + count, spare)
     }
@@ -217,8 +220,8 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
             }
         }
         let mut dots = [[0.0; ROWS]; M];
-        for (dot, &sum) in dots.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-            *dot = s.total(sum);
+        for (dots, &sums) in dots.iter_mut().zip(&sums) {
+            *dots = s.totals(sums);
         }
         dots
     }
@@ -282,7 +285,7 @@ impl<S: Simd> Tiled<'_, S> {
         let mut ahead = Lookahead::<PANEL_ROWS>::new(packed[0].as_ptr().cast(), groups * GROUP / 2);
         for (g, input) in self.strips[..groups].iter().enumerate() {
             ahead.advance(s, GROUP / 2);
-            prefetch_scale(s, &tensor, (step.rows.end * groups + g * PANEL_ROWS) * GROUP);
+            s.prefetch(scale_address(&tensor, (step.rows.end * groups + g * PANEL_ROWS) * GROUP));
             if g + 1 < groups {
                 for (group, packed) in panel[(g + 1) % 2].iter_mut().zip(&packed) {
                     store_group(s, group, s.decode_i16(table, &packed[g + 1]));
@@ -364,7 +367,7 @@ impl<S: Simd> TiledKernel<S> for Tiled<'_, S> {
         let mut scales = [[0.0; PANEL_GROUPS]; PANEL_ROWS];
         for (r, row) in step.rows.enumerate().take(PANEL_ROWS) {
             let next = step.next + r * stride * GROUP;
-            prefetch_scale(s, &tensor, next);
+            s.prefetch(scale_address(&tensor, next));
             let next = tensor.packed.as_ptr().wrapping_add(next / 2);
             let (packed, row_scales) =
                 (&self.weight.row(row)[left..][..len], &step.scales[r * stride + left..][..len]);

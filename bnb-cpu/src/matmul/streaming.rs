@@ -19,7 +19,7 @@ const MIN_TASK_WEIGHTS: usize = 1 << 15;
 /// Above this many, a thread that falls behind would hold up the others.
 const MAX_TASK_WEIGHTS: usize = 1 << 20;
 
-const MAX_ROWS: usize = 8;
+const MAX_ROWS: usize = 7;
 
 /// Up to this many rows, streaming beats a tile that computes 16 whether they exist or not.
 pub const fn max_rows<S: Simd>() -> usize {

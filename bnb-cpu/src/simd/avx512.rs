@@ -277,6 +277,14 @@ impl Simd for Avx512 {
         }
         fn dot_pairs(self, sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
 
+        fn totals(self, sums: [__m512; 4]) -> [f32; 4] {
+            let [a, b, c, d] = sums;
+            let ab = self.add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = self.add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all = self.add(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half = _mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
+        }
         fn accumulate(self, sum: __m512, a: [__m512i; 2], b: [__m512i; 2], scales: [f32; 2]) -> __m512 {
             let dot = self.float(self.dot_pairs(_mm512_madd_epi16(a[0], b[0]), a[1], b[1]));
             self.mul_add(self.mul(dot, self.splat(scales[0])), self.splat(scales[1]), sum)

@@ -174,6 +174,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
         pairs::multiply(self, panel, strips, len)
     }
 
+    /// The `total` of each, in any order of additions.
+    #[inline(always)]
+    fn totals(self, [a, b, c, d]: [Self::Partial; 4]) -> [f32; 4] {
+        [self.total(a), self.total(b), self.total(c), self.total(d)]
+    }
+
     /// 64 lanes that are all below 256.
     #[inline(always)]
     fn narrow_u8(self, a: [Self::I32; 4]) -> [u8; 64] {
