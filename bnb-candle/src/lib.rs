@@ -6,6 +6,8 @@
 //! - [`Decoder`] loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint, a [`Session`] feeds it tokens,
 //!   and a [`Sampler`] picks the next one.
 //! - [`Trainer`] computes the gradients of a LoRA adapter over a decoder's frozen weights.
+//!
+//! `Optimizer` and `Trainer` need the default feature `optimizers`.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +18,7 @@ mod decoder;
 mod embedding;
 mod error;
 mod linear;
+#[cfg(feature = "optimizers")]
 mod optim;
 
 pub use decoder::{
@@ -24,4 +27,5 @@ pub use decoder::{
 pub use embedding::Embedding;
 pub use error::{Error, Result};
 pub use linear::Linear;
+#[cfg(feature = "optimizers")]
 pub use optim::Optimizer;

@@ -61,6 +61,7 @@ impl Chat {
     }
 
     /// A finished conversation, in which the model could call `tools`.
+    #[cfg_attr(not(feature = "optimizers"), allow(dead_code, reason = "only for fine-tuning"))]
     pub fn conversation(&self, messages: &[Value], tools: &Value) -> Result<String> {
         let text = self.apply(messages.into(), tools, false);
         text.context("the model's chat template failed")?

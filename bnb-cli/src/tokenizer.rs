@@ -32,6 +32,7 @@ impl Tokenizer {
     }
 
     /// The tokens of `text`, without added special ones, and the bytes that each stands for.
+    #[cfg_attr(not(feature = "optimizers"), allow(dead_code, reason = "only for fine-tuning"))]
     pub fn encode_with_spans(&self, text: &str) -> Result<(Vec<u32>, Vec<Range<usize>>)> {
         let encoding = guarded(&self.path, "tokenize the text", || self.inner.encode(text, false))?;
         let span = |&(start, end): &(usize, usize)| {

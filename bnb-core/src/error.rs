@@ -26,6 +26,9 @@ pub enum Error {
     #[error("{device} does not implement {operation}")]
     Unsupported { operation: &'static str, device: DeviceId },
 
+    #[error("{what} is not in this build: turn on the Cargo feature `{feature}`")]
+    FeatureOff { what: &'static str, feature: &'static str },
+
     #[error("{device} is out of memory: could not allocate {bytes} bytes")]
     OutOfMemory { device: DeviceId, bytes: usize },
 

@@ -26,3 +26,9 @@ pub use memory::{Buffer, Floats, FloatsMut, Memory, View, ViewMut};
 pub use ops::{Operation, Precision};
 pub use queue::Queue;
 pub use reference::Reference;
+
+/// Whether this build has the optimizer step, which the Cargo feature `optimizers` adds.
+///
+/// Backends test this instead of a feature of their own, so they cannot disagree. No code is
+/// generated for what it guards when it is false.
+pub const OPTIMIZERS: bool = cfg!(feature = "optimizers");

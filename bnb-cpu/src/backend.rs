@@ -4,7 +4,7 @@ use bnb_core::ops::Op;
 use bnb_core::{Backend, Buffer, DType, DeviceId, Error, Operation, Result, Stream, ViewMut};
 
 use crate::kernel_set::Token;
-use crate::simd::Simd;
+use crate::simd::{self, ByteProduct, Simd};
 use crate::{Executor, KernelSet, matmul, optimizer, pages};
 
 /// Values in one task of an elementwise kernel: tens of microseconds of work.
@@ -70,11 +70,19 @@ impl Backend for CpuBackend {
         let workspace =
             workspace.cast(DType::U8)?.slice(0..expected)?.cast(DType::F32)?.into_slice()?;
         match self.token {
-            Token::Portable(simd) => Kernels { simd, executor }.launch(op, workspace),
+            Token::Portable(simd) => {
+                Kernels { simd, executor }.launch(simd::Widening, op, workspace)
+            }
             #[cfg(target_arch = "x86_64")]
-            Token::Avx2(simd) => Kernels { simd, executor }.launch(op, workspace),
+            Token::Avx2(simd) => Kernels { simd, executor }.launch(simd::Widening, op, workspace),
             #[cfg(target_arch = "x86_64")]
-            Token::Avx512(simd) => Kernels { simd, executor }.launch(op, workspace),
+            Token::Avx512(simd) => Kernels { simd, executor }.launch(simd::Widening, op, workspace),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(simd) => {
+                Kernels { simd, executor }.launch(simd::LongMultiply, op, workspace)
+            }
+            #[cfg(target_arch = "aarch64")]
+            Token::NeonDotprod(simd, dot) => Kernels { simd, executor }.launch(dot, op, workspace),
         }
     }
 }
@@ -86,7 +94,12 @@ pub(crate) struct Kernels<'a, S> {
 }
 
 impl<S: Simd> Kernels<'_, S> {
-    fn launch(&self, op: Op<'_>, workspace: &mut [f32]) -> Result<()> {
+    fn launch<const RUN: usize>(
+        &self,
+        bytes: impl ByteProduct<S, RUN>,
+        op: Op<'_>,
+        workspace: &mut [f32],
+    ) -> Result<()> {
         match op {
             Op::Quantize4bit(op) => self.quantize_4bit(op),
             Op::QuantizeBlockwise(op) => self.quantize_blockwise(op),
@@ -96,9 +109,9 @@ impl<S: Simd> Kernels<'_, S> {
             Op::MatmulTransposed(op) => self.matmul_transposed(op),
             Op::QuantizeInt8Rows(op) => self.quantize_int8_rows(op),
             Op::QuantizeInt8Columns(op) => self.quantize_int8_columns(op),
-            Op::MatmulInt8(op) => self.matmul_int8(op, workspace),
+            Op::MatmulInt8(op) => self.matmul_int8(bytes, op, workspace),
             Op::DequantizeProduct(op) => self.dequantize_int8_product(op),
-            Op::OptimizerStep(op) => self.optimizer_step(op, workspace),
+            Op::OptimizerStep(op) if bnb_core::OPTIMIZERS => self.optimizer_step(op, workspace),
             op => Err(op.unsupported(DeviceId::CPU)),
         }
     }

@@ -8,10 +8,8 @@ use cudarc::driver::sys::{self, CUevent, CUfunction, CUjit_option, CUmodule, CUr
 
 use crate::context::Context;
 use crate::device::Device;
+use crate::ptx;
 use crate::status::{check, is, require, unavailable};
-
-const PLAIN_PTX: &str = include_str!("../kernels/sm_61.ptx");
-const MATRIX_PTX: &str = include_str!("../kernels/sm_80.ptx");
 
 /// `CU_LAUNCH_PARAM_BUFFER_POINTER` and `CU_LAUNCH_PARAM_BUFFER_SIZE`, which are macros in C.
 const BUFFER_POINTER: *mut c_void = ptr::without_provenance_mut(1);
@@ -36,7 +34,7 @@ impl CudaDriver {
     /// Opens `cuda:index` with the embedded kernels.
     pub fn open(index: u32) -> Result<Self> {
         let device = Device::find(index)?;
-        let ptx = if device.info.matrix_units { MATRIX_PTX } else { PLAIN_PTX };
+        let ptx = if device.info.matrix_units { ptx::MATRIX } else { ptx::PLAIN };
         Self::load(device, ptx)
     }
 
@@ -60,7 +58,7 @@ impl CudaDriver {
         let _current = self.context.enter()?;
         let info = &self.device.info;
         let mut functions = vec![ptr::null_mut(); Kernel::ALL.len()];
-        for kernel in Kernel::ALL.iter().filter(|k| info.matrix_units || !k.needs_matrix_units()) {
+        for kernel in Kernel::needed(info.matrix_units) {
             let (name, function) = (c_string(kernel.name())?, &mut functions[kernel.index()]);
             // SAFETY: the module is loaded in the current context.
             let status = unsafe { sys::cuModuleGetFunction(function, self.module, name.as_ptr()) };

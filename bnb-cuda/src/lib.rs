@@ -7,6 +7,7 @@ mod context;
 mod device;
 mod driver;
 mod library;
+mod ptx;
 mod status;
 
 use std::sync::Arc;

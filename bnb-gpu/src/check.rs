@@ -73,7 +73,7 @@ pub fn every_kernel(backend: Arc<dyn Backend>) -> Result<()> {
         long_rows(queue, inputs, arena, Precision::Strict)?;
         int8(queue, inputs, arena)?;
         blockwise(queue, inputs, arena)?;
-        optimizer(queue, inputs, arena)
+        if bnb_core::OPTIMIZERS { optimizer(queue, inputs, arena) } else { Ok(()) }
     })
 }
 

@@ -1,5 +1,7 @@
 //! The list of kernels, and their source.
 
+use bnb_core::OPTIMIZERS;
+
 use crate::arguments::{
     CONSTANTS, DequantizeArguments, MatmulArguments, OptimizerArguments, QuantizeArguments,
     STRUCTS, SumArguments,
@@ -69,7 +71,21 @@ impl Kernel {
     pub fn needs_matrix_units(self) -> bool {
         matches!(self, Self::RoundRowsToBf16 | Self::Matmul4bitMatrix | Self::MatmulInt8Matrix)
     }
+
+    /// Whether only the optimizer step uses it.
+    pub fn is_for_optimizers(self) -> bool {
+        matches!(self, Self::OptimizerStep | Self::OptimizerSquares | Self::SumLevel)
+    }
+
+    /// The kernels that this build launches on a device with or without matrix units.
+    pub fn needed(matrix_units: bool) -> impl Iterator<Item = Self> {
+        (Self::ALL.iter().copied())
+            .filter(move |kernel| matrix_units || !kernel.needs_matrix_units())
+            .filter(|kernel| OPTIMIZERS || !kernel.is_for_optimizers())
+    }
 }
+
+const OPTIMIZER_SOURCE: &str = if OPTIMIZERS { include_str!("../kernels/optimizer.h") } else { "" };
 
 const TYPES: &str = "typedef unsigned char u8;
 typedef unsigned int u32;
@@ -96,7 +112,8 @@ pub fn source(port: &str) -> String {
         include_str!("../kernels/streaming.h"),
         include_str!("../kernels/tiled.h"),
         include_str!("../kernels/matrix.h"),
-        include_str!("../kernels/optimizer.h"),
+        // Last, because bnb-cuda cuts these kernels off the end of its modules.
+        OPTIMIZER_SOURCE,
     ];
     parts.join("\n")
 }

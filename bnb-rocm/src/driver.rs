@@ -48,7 +48,7 @@ impl HipDriver {
             (hip.hipModuleLoadData)(&mut module, code.as_ptr().cast())
         })?;
         let mut driver = Self { device, module, functions: vec![null_mut(); Kernel::ALL.len()] };
-        for kernel in Kernel::ALL.iter().filter(|kernel| !kernel.needs_matrix_units()) {
+        for kernel in Kernel::needed(false) {
             let name = CString::new(kernel.name()).unwrap_or_default();
             let function = &mut driver.functions[kernel.index()];
             // SAFETY: the module is loaded, and the name is a C string.

@@ -58,7 +58,7 @@ impl Module {
             Owned::new(module, api.zeModuleDestroy)
         };
         let mut built = Self { kernels: Vec::new(), module };
-        for &kernel in Kernel::ALL.iter().filter(|kernel| !kernel.needs_matrix_units()) {
+        for kernel in Kernel::needed(false) {
             built.add(api, kernel).map_err(|failure| failure.on(id))?;
         }
         Ok(built)

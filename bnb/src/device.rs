@@ -124,6 +124,7 @@ impl Device {
     }
 
     /// As [`staged`](Self::staged), for `work` that reads `values` as well as writing them.
+    #[cfg(feature = "optimizers")]
     pub(crate) fn staged_update<I: Element, O: Element>(
         &self,
         input: &[I],

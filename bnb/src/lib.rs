@@ -18,6 +18,8 @@
 //! slow scalar reference. The features `cuda`, `rocm` and `xpu` add GPUs, which [`Device::open`]
 //! finds at run time. What a user should know, such as a GPU that was passed over or a slower
 //! kernel that had to stand in, is a `tracing` warning.
+//!
+//! The default feature `optimizers` adds the module `optim` and its kernels on every backend.
 
 pub mod adapter;
 pub mod checkpoint;
@@ -26,6 +28,7 @@ mod device;
 mod discovery;
 mod embedding;
 mod linear;
+#[cfg(feature = "optimizers")]
 pub mod optim;
 mod staging;
 mod tensor;

@@ -1,6 +1,11 @@
 //! `cargo xtask build-all`.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 use crate::vendor::Filter;
 use crate::{cargo, process, table};
@@ -14,14 +19,23 @@ pub struct Options {
     release: bool,
 }
 
+/// One row of the table.
+struct Build {
+    backends: Vec<&'static str>,
+    optimizers: bool,
+}
+
 pub fn run(options: &Options) -> Result<()> {
     let profile = if options.release { "release" } else { "dev" };
     let mut rows = vec![["Backends", "Library", "Program"].map(String::from).to_vec()];
-    let mut failures = 0;
-    for backends in combinations(&options.filter) {
-        let title = if backends.is_empty() { "none".into() } else { backends.join(",") };
+    let (mut failures, mut sizes) = (0, Vec::new());
+    for build in builds(&options.filter) {
+        let title = build.title();
         eprintln!("==> Building with {title}");
-        let cells = [library(&backends, profile), program(&backends, profile)].map(|cell| {
+        let (library, program) = (build.library(profile), build.program(profile));
+        sizes.push(program.as_ref().ok().copied().flatten());
+        let program = program.map(|size| size.map_or("-".into(), megabytes));
+        let cells = [library.map(|()| "ok".into()), program].map(|cell| {
             cell.unwrap_or_else(|error| {
                 eprintln!("{error:#}");
                 failures += 1;
@@ -33,7 +47,27 @@ pub fn run(options: &Options) -> Result<()> {
     println!("{}", table::render(&rows));
     println!("Built with the {profile} profile. The program always has the cpu backend.");
     ensure!(failures == 0, "{failures} builds failed");
+    if let [.., Some(whole), Some(inference)] = sizes[..] {
+        ensure!(inference < whole, "the program is no smaller without the optimizers");
+        let saved = whole - inference;
+        let percent = 100.0 * saved as f64 / whole as f64;
+        println!("Leaving the optimizers out saves {} ({percent:.0}%).", megabytes(saved));
+    }
     Ok(())
+}
+
+fn megabytes(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+/// Every combination, then the last again without the optimizers. Only one goes without, because
+/// each such set of features compiles the CPU kernels anew.
+fn builds(filter: &Filter) -> Vec<Build> {
+    let combinations = combinations(filter);
+    let inference =
+        combinations.last().cloned().map(|backends| Build { backends, optimizers: false });
+    let whole = combinations.into_iter().map(|backends| Build { backends, optimizers: true });
+    whole.chain(inference).collect()
 }
 
 /// None, each alone, then all together.
@@ -51,27 +85,73 @@ fn combinations(filter: &Filter) -> Vec<Vec<&'static str>> {
     combinations
 }
 
-fn library(backends: &[&str], profile: &str) -> Result<String> {
-    let features = backends.join(",");
-    let package = ["--package", "bnb", "--no-default-features"];
-    cargo::build(
-        &[&package[..], &["--features", &features, "--profile", profile]].concat(),
-        "bnb",
-    )?;
-    Ok("ok".into())
+impl Build {
+    fn title(&self) -> String {
+        let backends =
+            if self.backends.is_empty() { "none".into() } else { self.backends.join(",") };
+        if self.optimizers { backends } else { format!("{backends} (no optimizers)") }
+    }
+
+    /// Builds `package` with `features` and, if this row has them, the optimizers.
+    fn compile(&self, package: &str, features: &[&str], profile: &str) -> Result<PathBuf> {
+        let optimizers = self.optimizers.then_some("optimizers");
+        let features = [features, optimizers.as_slice()].concat().join(",");
+        let package = ["--package", package, "--no-default-features"];
+        cargo::build(
+            &[&package[..], &["--features", &features, "--profile", profile]].concat(),
+            "bnb",
+        )
+    }
+
+    fn library(&self, profile: &str) -> Result<()> {
+        self.compile("bnb", &self.backends, profile).map(drop)
+    }
+
+    /// Builds the program, checks that it starts whatever drivers there are, and gives its size.
+    fn program(&self, profile: &str) -> Result<Option<u64>> {
+        if self.backends.is_empty() {
+            return Ok(None);
+        }
+        let vendors = self.backends.iter().copied().filter(|&backend| backend != "cpu");
+        let features: Vec<_> = vendors.chain(["download"]).collect();
+        let program = self.compile("bnb-cli", &features, profile)?;
+        process::output(&mut bnb(&program, "doctor"), "`bnb doctor` failed")?;
+        if !self.optimizers {
+            check_optimizers_are_out(&program)?;
+        }
+        Ok(Some(program.metadata()?.len()))
+    }
 }
 
-/// Builds the program, checks that it starts whatever drivers there are, and gives its size.
-fn program(backends: &[&str], profile: &str) -> Result<String> {
-    if backends.is_empty() {
-        return Ok("-".into());
-    }
-    let vendors: Vec<_> = backends.iter().copied().filter(|&backend| backend != "cpu").collect();
-    let features = vendors.join(",");
-    let arguments = ["--package", "bnb-cli", "--features", &features, "--profile", profile];
-    let program = cargo::build(&arguments, "bnb")?;
+fn bnb(program: &Path, arguments: &str) -> Command {
+    let mut command = process::command(program);
     // Cargo puts its output folders on this path, and a stand-in driver may be in them.
-    let mut doctor = process::command(&program);
-    process::output(doctor.arg("doctor").env_remove("LD_LIBRARY_PATH"), "`bnb doctor` failed")?;
-    Ok(format!("{:.1} MB", program.metadata()?.len() as f64 / 1e6))
+    command.args(arguments.split(' ')).env_remove("LD_LIBRARY_PATH");
+    command
+}
+
+fn check_optimizers_are_out(program: &Path) -> Result<()> {
+    let finetune = bnb(program, "finetune model --steps 1").output()?;
+    let message = String::from_utf8_lossy(&finetune.stderr);
+    let refused = !finetune.status.success() && message.contains("feature `optimizers`");
+    ensure!(refused, "`bnb finetune` did not refuse by naming the feature:\n{message}");
+
+    // The backend itself must decline the step, which the self-test counts as skipped.
+    let doctor = bnb(program, "doctor --self-test --device cpu --json").output()?;
+    let text = String::from_utf8_lossy(&doctor.stdout);
+    ensure!(doctor.status.success(), "the self-test failed:\n{text}");
+    let report: Value = serde_json::from_str(&text)?;
+    let mut backends = report["backends"].as_array().into_iter().flatten();
+    let cpu = backends.find(|backend| backend["name"] == "cpu");
+    let skipped = cpu.and_then(|cpu| cpu["devices"][0]["self_test"]["skipped"].as_u64());
+    ensure!(skipped > Some(0), "the self-test skipped no optimizer case:\n{text}");
+
+    let bytes = fs::read(program)?;
+    let text = String::from_utf8_lossy(&bytes);
+    for (kernel, form) in
+        [(".entry optimizer_squares(", "PTX"), ("KERNEL void optimizer_squares(", "source")]
+    {
+        ensure!(!text.contains(kernel), "the program holds the optimizer's kernels as {form}");
+    }
+    Ok(())
 }

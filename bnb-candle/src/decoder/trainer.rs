@@ -67,6 +67,9 @@ pub struct Parameter<'a> {
 impl Trainer {
     /// Starts from the weights of `adapter`, with gradients of zero.
     pub fn new(mut decoder: Decoder, adapter: &Adapter) -> Result<Self> {
+        if cfg!(not(feature = "optimizers")) {
+            return Err(bnb::Error::FeatureOff { what: "training", feature: "optimizers" }.into());
+        }
         if adapter.layers.is_empty() {
             return Err(Error::Argument("the adapter has no layers to train"));
         }

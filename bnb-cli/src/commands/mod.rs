@@ -5,6 +5,7 @@ mod conversion;
 mod dequantize;
 mod doctor;
 mod eval;
+#[cfg_attr(not(feature = "optimizers"), path = "finetune/left_out.rs")]
 mod finetune;
 mod generate;
 mod inspect;

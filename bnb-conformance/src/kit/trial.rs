@@ -23,7 +23,7 @@ pub enum Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         match error {
-            Error::Unsupported { .. } => Self::Unsupported,
+            Error::Unsupported { .. } | Error::FeatureOff { .. } => Self::Unsupported,
             error => Self::Wrong(error.to_string()),
         }
     }

@@ -20,7 +20,7 @@ pub use optimizer::{OptimizerStep, State};
 pub use quantize_4bit::Quantize4bit;
 pub use stored::{Int8Rows, Packed4bit, Scales, Stored};
 
-use crate::{DeviceId, Error};
+use crate::{DeviceId, Error, OPTIMIZERS};
 
 /// What an [`Operation`] does, with its arguments.
 #[derive(Debug)]
@@ -85,7 +85,12 @@ impl Op<'_> {
 
     /// The error with which a backend on `device` declines this operation.
     pub fn unsupported(&self, device: DeviceId) -> Error {
-        Error::Unsupported { operation: self.name(), device }
+        match self {
+            Self::OptimizerStep(_) if !OPTIMIZERS => {
+                Error::FeatureOff { what: self.name(), feature: "optimizers" }
+            }
+            _ => Error::Unsupported { operation: self.name(), device },
+        }
     }
 }
 

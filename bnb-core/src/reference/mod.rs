@@ -38,7 +38,8 @@ impl Backend for Reference {
             Op::QuantizeInt8Columns(op) => int8::quantize(op, false),
             Op::MatmulInt8(op) => int8::matmul(op),
             Op::DequantizeProduct(op) => int8::dequantize_product(op),
-            Op::OptimizerStep(op) => optimizer::step(op),
+            Op::OptimizerStep(op) if crate::OPTIMIZERS => optimizer::step(op),
+            op @ Op::OptimizerStep(_) => Err(op.unsupported(self.device())),
         }
     }
 }

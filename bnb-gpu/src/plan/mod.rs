@@ -56,7 +56,7 @@ pub fn plan(target: &Target, op: &Op<'_>, workspace: u64, sink: &mut Sink<'_>) -
         Op::Matmul(op) => planner.matmul(op),
         Op::MatmulTransposed(op) => planner.matmul_transposed(op),
         Op::MatmulInt8(op) => planner.matmul_int8(op),
-        Op::OptimizerStep(op) => planner.optimizer_step(op),
+        Op::OptimizerStep(op) if bnb_core::OPTIMIZERS => planner.optimizer_step(op),
         op => Err(op.unsupported(target.device)),
     }?;
     Ok(planner.reserved)

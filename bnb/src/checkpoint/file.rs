@@ -84,6 +84,7 @@ impl TensorFile {
         &self.path
     }
 
+    #[cfg_attr(not(feature = "optimizers"), allow(dead_code, reason = "only `optim` reads it"))]
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }

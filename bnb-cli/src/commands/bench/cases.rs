@@ -2,11 +2,10 @@
 
 use std::num::NonZeroU64;
 
-use bnb::optim::OptimizerConfig;
 use bnb::{BlockSize, Precision, QuantType, Result};
 use bnb_core::format::{NESTED_BLOCK, Threshold, signed_map, unsigned_map};
 use bnb_core::ops::{Int8Rows, MatmulShape, Packed4bit, ProductScales, Scales, State, Stored};
-use bnb_core::optimizer::STATE_BLOCK;
+use bnb_core::optimizer::{OptimizerConfig, STATE_BLOCK};
 use bnb_core::{Buffer, Layer, Operation, Queue, View, ViewMut};
 
 use super::operands::{Content, Operand};

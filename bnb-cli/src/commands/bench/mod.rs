@@ -7,8 +7,8 @@ mod operands;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
-use bnb_core::Queue;
 use bnb_core::ops::MatmulShape;
+use bnb_core::{OPTIMIZERS, Queue};
 use serde::Serialize;
 
 use self::cases::{CASES, Case, Problem};
@@ -107,15 +107,19 @@ fn selected(args: &Args) -> Result<Vec<(&'static Case, Option<usize>)>> {
     let fits = longest.checked_pow(2).and_then(|area| area.checked_mul(64)).is_some();
     ensure!(fits, WrongUsage("--shape or --rows is too large"));
     let filter = args.filter.as_deref().unwrap_or_default();
+    let is_built = |case: &&Case| OPTIMIZERS || !case.name.starts_with("optimizer_step");
     let mut runs = Vec::new();
     for case in CASES.iter().filter(|case| case.name.contains(filter)) {
-        if case.multiplies {
+        if !is_built(&case) {
+            let reason = bnb::Error::FeatureOff { what: case.name, feature: "optimizers" };
+            output::note(format_args!("skipped: {reason}"));
+        } else if case.multiplies {
             runs.extend(args.rows.iter().map(|rows| (case, Some(rows.get()))));
         } else {
             runs.push((case, None));
         }
     }
-    let names: Vec<_> = CASES.iter().map(|case| case.name).collect();
+    let names: Vec<_> = CASES.iter().filter(is_built).map(|case| case.name).collect();
     ensure!(!runs.is_empty(), "no case's name contains {filter:?}; they are {}", names.join(", "));
     Ok(runs)
 }
