@@ -13,6 +13,10 @@ pub(crate) enum Token {
     Avx2(simd::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(simd::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon),
+    #[cfg(target_arch = "aarch64")]
+    NeonDotprod(simd::Neon, simd::Dotprod),
 }
 
 /// The instruction set for which a backend's kernels were compiled.
@@ -25,11 +29,21 @@ pub enum KernelSet {
     Avx2,
     /// x86-64 with AVX-512 F, BW, DQ, VL, VBMI and VNNI.
     Avx512,
+    /// Any 64-bit Arm CPU.
+    Neon,
+    /// 64-bit Arm with the dot-product instructions, which the int8 product uses.
+    NeonDotprod,
 }
 
 impl KernelSet {
-    /// Every set, slowest first.
-    pub const ALL: &[Self] = &[Self::Portable, Self::Avx2, Self::Avx512];
+    /// Every set for the target's architecture, slowest first.
+    pub const ALL: &[Self] = if cfg!(target_arch = "x86_64") {
+        &[Self::Portable, Self::Avx2, Self::Avx512]
+    } else if cfg!(target_arch = "aarch64") {
+        &[Self::Portable, Self::Neon, Self::NeonDotprod]
+    } else {
+        &[Self::Portable]
+    };
 
     /// The fastest set that this CPU runs.
     pub fn detect() -> Self {
@@ -56,17 +70,24 @@ impl KernelSet {
             Self::Avx2 => simd::Avx2::detect().map(Token::Avx2),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => simd::Avx512::detect().map(Token::Avx512),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 | Self::Avx512 => None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => simd::Neon::detect().map(Token::Neon),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDotprod => {
+                Some(Token::NeonDotprod(simd::Neon::detect()?, simd::Dotprod::detect()?))
+            }
+            _ => None,
         }
     }
 
-    /// `portable`, `avx2` or `avx512`.
+    /// `portable`, `avx2`, `avx512`, `neon` or `neon-dotprod`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
+            Self::NeonDotprod => "neon-dotprod",
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The exact product of int8 codes. They are widened to `i16`, whose multipliers cannot saturate.
+//! The exact product of int8 codes. A [`ByteProduct`] holds `RUN` of them in a vector.
 //!
 //! The drivers carry sums in lines of `f32`; here those hold the bits of `i32`s.
 
@@ -13,20 +13,21 @@ use super::tiled::{PanelSums, RegisterTile, Step, TiledKernel};
 use super::{BATCH_ROWS, Finish};
 use crate::backend::{Kernels, TASK_VALUES};
 use crate::output::{Tile, tiles};
-use crate::simd::{LANES, Line, Pairs, Simd, load_padded, store_clipped, with_floats};
+use crate::simd::{ByteProduct, LANES, Line, Pairs, Simd, load_padded, store_clipped, with_floats};
 
-/// Codes in a vector of pairs.
-const RUN: usize = 2 * LANES;
-
-/// The first 32 codes as pairs, with zeros for any that are missing.
+/// The first `RUN` codes, with zeros for any that are missing.
 #[inline(always)]
-fn load_run<S: Simd>(s: S, codes: &[i8]) -> S::I32 {
+fn load_run<S: Simd, const RUN: usize>(
+    s: S,
+    bytes: impl ByteProduct<S, RUN>,
+    codes: &[i8],
+) -> S::I32 {
     match codes.first_chunk() {
-        Some(whole) => s.load_i8_pairs(whole),
+        Some(whole) => bytes.load(s, whole),
         None => {
             let mut padded = [0; RUN];
             padded[..codes.len()].copy_from_slice(codes);
-            s.load_i8_pairs(&padded)
+            bytes.load(s, &padded)
         }
     }
 }
@@ -105,7 +106,12 @@ fn scale<S: Simd>(
 }
 
 impl<S: Simd> Kernels<'_, S> {
-    pub fn matmul_int8(&self, mut op: MatmulInt8<'_>, workspace: &mut [f32]) -> Result<()> {
+    pub fn matmul_int8<const RUN: usize>(
+        &self,
+        bytes: impl ByteProduct<S, RUN>,
+        mut op: MatmulInt8<'_>,
+        workspace: &mut [f32],
+    ) -> Result<()> {
         if op.output.is_empty() {
             return Ok(());
         }
@@ -129,11 +135,12 @@ impl<S: Simd> Kernels<'_, S> {
                             .iter_mut()
                             .zip(input.chunks(depth).flat_map(|row| row.chunks(RUN)))
                         {
-                            s.store_int(line, load_run(s, codes));
+                            s.store_int(line, load_run(s, bytes, codes));
                         }
                     },
                 );
-                self.stream("i8", &batch, &Streaming { weight, depth, input: workspace }, output)?;
+                let kernel = Streaming::<_, RUN> { bytes, weight, depth, input: workspace };
+                self.stream("i8", &batch, &kernel, output)?;
             } else {
                 let strips = &mut workspace[..rows.div_ceil(LANES) * runs * LANES];
                 self.executor.for_each(
@@ -141,11 +148,11 @@ impl<S: Simd> Kernels<'_, S> {
                     |(index, strip)| {
                         s.enter(
                             #[inline(always)]
-                            || pack_strip(s, &input[index * LANES * depth..], depth, strip),
+                            || pack_strip(s, bytes, &input[index * LANES * depth..], depth, strip),
                         );
                     },
                 );
-                self.tile("i8", &batch, &Tiled { weight, depth, strips }, output)?;
+                self.tile("i8", &batch, &Tiled::<_, RUN> { bytes, weight, depth, strips }, output)?;
             }
         }
         Ok(())
@@ -188,13 +195,16 @@ impl<S: Simd> Kernels<'_, S> {
     }
 }
 
-struct Streaming<'a> {
+struct Streaming<'a, B, const RUN: usize> {
+    bytes: B,
     weight: &'a [i8],
     depth: usize,
     input: &'a [Pairs],
 }
 
-impl<S: Simd> StreamingKernel<S> for Streaming<'_> {
+impl<S: Simd, B: ByteProduct<S, RUN>, const RUN: usize> StreamingKernel<S>
+    for Streaming<'_, B, RUN>
+{
     const PAIRS: bool = S::WIDE;
 
     #[inline(always)]
@@ -219,18 +229,28 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_> {
         for run in 0..whole {
             ahead.advance(s, RUN);
             for (r, (runs, _)) in rows.into_iter().enumerate() {
-                let w = s.load_i8_pairs(&runs[run]);
+                let w = self.bytes.load(s, &runs[run]);
                 for (sums, input) in sums.iter_mut().zip(inputs) {
-                    sums[r] = s.dot_pairs(sums[r], w, s.load_int(&input[run]));
+                    sums[r] = self.bytes.dot(s, sums[r], w, s.load_int(&input[run]));
+                }
+            }
+        }
+        if whole < runs {
+            // Padded first, so that the loops over `sums` are unrolled and it stays in registers.
+            let mut tails = [[0; RUN]; ROWS];
+            for (padded, (_, tail)) in tails.iter_mut().zip(rows) {
+                padded[..tail.len()].copy_from_slice(tail);
+            }
+            for (sums, input) in sums.iter_mut().zip(inputs) {
+                let last = s.load_int(&input[whole]);
+                for (sum, tail) in sums.iter_mut().zip(&tails) {
+                    *sum = self.bytes.dot(s, *sum, self.bytes.load(s, tail), last);
                 }
             }
         }
         let mut dots = [[0.0; ROWS]; M];
         for m in 0..M {
             for r in 0..ROWS {
-                if let Some(last) = inputs[m].get(whole) {
-                    sums[m][r] = s.dot_pairs(sums[m][r], load_run(s, rows[r].1), s.load_int(last));
-                }
                 let mut lanes = [0; LANES];
                 s.store_int(&mut lanes, sums[m][r]);
                 dots[m][r] =
@@ -242,11 +262,17 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_> {
 }
 
 #[inline(always)]
-fn pack_strip<S: Simd>(s: S, input: &[i8], depth: usize, strip: &mut [Pairs]) {
+fn pack_strip<S: Simd, const RUN: usize>(
+    s: S,
+    bytes: impl ByteProduct<S, RUN>,
+    input: &[i8],
+    depth: usize,
+    strip: &mut [Pairs],
+) {
     for (run, lines) in strip.chunks_mut(LANES).enumerate() {
         let mut square = [s.splat(0.0); LANES];
         for (vector, row) in square.iter_mut().zip(input.chunks_exact(depth)) {
-            *vector = s.with_bits(load_run(s, &row[run * RUN..]));
+            *vector = s.with_bits(load_run(s, bytes, &row[run * RUN..]));
         }
         for (line, &vector) in lines.iter_mut().zip(&s.transpose(square)) {
             s.store_int(line, s.bits(vector));
@@ -254,16 +280,17 @@ fn pack_strip<S: Simd>(s: S, input: &[i8], depth: usize, strip: &mut [Pairs]) {
     }
 }
 
-struct Tiled<'a> {
+struct Tiled<'a, B, const RUN: usize> {
+    bytes: B,
     weight: &'a [i8],
     depth: usize,
-    /// A line for each pair of columns, padded to whole runs, for each strip.
+    /// A line for each lane's worth of columns, padded to whole runs, for each strip.
     strips: &'a [Pairs],
 }
 
-impl<S: Simd> TiledKernel<S> for Tiled<'_> {
+impl<S: Simd, B: ByteProduct<S, RUN>, const RUN: usize> TiledKernel<S> for Tiled<'_, B, RUN> {
     fn depth(&self, _: usize) -> usize {
-        2 * PANEL_DEPTH
+        RUN / LANES * PANEL_DEPTH
     }
 
     #[inline(always)]
@@ -274,27 +301,30 @@ impl<S: Simd> TiledKernel<S> for Tiled<'_> {
             let codes = self.weight[row * self.depth..][step.columns.clone()].chunks(RUN);
             for (run, (codes, line)) in codes.zip(pairs.as_chunks_mut().0).enumerate() {
                 s.prefetch(next.wrapping_add(run * RUN).cast());
-                s.store_int(line, load_run(s, codes));
+                s.store_int(line, load_run(s, self.bytes, codes));
             }
         }
-        let (strips, stride) =
-            (&self.strips[step.columns.start / 2..], self.depth.next_multiple_of(RUN) / 2);
-        ExactTile { panel, strips, stride, len: step.columns.len().div_ceil(4) * 2 }.sweep(
-            s,
-            step.strips,
-            sums,
-        );
+        let per_lane = RUN / LANES;
+        let tile = ExactTile::<_, RUN> {
+            bytes: self.bytes,
+            panel,
+            strips: &self.strips[step.columns.start / per_lane..],
+            stride: self.depth.div_ceil(RUN) * LANES,
+            len: step.columns.len().div_ceil(2 * per_lane) * 2,
+        };
+        tile.sweep(s, step.strips, sums);
     }
 }
 
-struct ExactTile<'a> {
+struct ExactTile<'a, B, const RUN: usize> {
+    bytes: B,
     panel: &'a [[i32; PANEL_DEPTH]; PANEL_ROWS],
     strips: &'a [Pairs],
     stride: usize,
     len: usize,
 }
 
-impl<S: Simd> RegisterTile<S> for ExactTile<'_> {
+impl<S: Simd, B: ByteProduct<S, RUN>, const RUN: usize> RegisterTile<S> for ExactTile<'_, B, RUN> {
     #[inline(always)]
     fn multiply<const R: usize, const V: usize, const N: usize>(
         &self,
@@ -304,7 +334,8 @@ impl<S: Simd> RegisterTile<S> for ExactTile<'_> {
         sums: &mut [[Line; N]; R],
     ) {
         let strips = std::array::from_fn(|v| &self.strips[(strip + v) * self.stride..]);
-        let tile = s.multiply_pairs::<R, V, PANEL_DEPTH>(&self.panel[row..], strips, self.len);
+        let tile =
+            self.bytes.multiply::<R, V, PANEL_DEPTH>(s, &self.panel[row..], strips, self.len);
         for (sums, tile) in sums.iter_mut().zip(tile) {
             for (line, sum) in sums[strip..][..V].iter_mut().zip(tile) {
                 s.store(line, s.with_bits(s.add_int(s.bits(s.load(line)), sum)));

@@ -95,6 +95,7 @@ impl<S: Simd> Kernels<'_, S> {
         let weight = AnySource::new(s, weight)?;
         let few_rows = rows <= streaming::max_rows::<S>() && in_features > 0;
         if precision == Precision::Fast
+            && (few_rows || S::INTEGER_TILES)
             && let AnySource::FourBit(source) = weight
             && let Some(weight) = integer::Weight::new(s, source.tensor, in_features)
         {

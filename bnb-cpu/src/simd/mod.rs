@@ -21,14 +21,22 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod bytes;
 mod lane;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod pairs;
 mod portable;
+#[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod tests;
 mod vector;
 
+pub use bytes::{ByteProduct, Widening};
 use half::{bf16, f16};
 pub(crate) use lane::with_floats;
 pub use lane::{Lane, load_padded, store_clipped};
+#[cfg(target_arch = "aarch64")]
+pub use neon::{Dotprod, LongMultiply, Neon};
 pub use portable::Portable;
 pub use vector::Vector;
 #[cfg(target_arch = "x86_64")]
@@ -79,6 +87,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Whether a vector is one register of 32, with permutes across all of it.
     const WIDE: bool;
+    /// Whether a register tile multiplies `i16`s faster than floats.
+    const INTEGER_TILES: bool = true;
 
     /// Runs an `#[inline(always)]` closure with the instruction set enabled.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
