@@ -11,7 +11,6 @@ from functools import partial
 
 import bitsandbytes as bnb
 import torch
-
 from decode import with_transformers
 
 WIDTH = 64

@@ -1,18 +1,62 @@
 """Time one operation of the original bitsandbytes, or of PyTorch, for the Rust benchmark.
 
-Arguments: CASE N K THREADS [ROWS]. Answers each line of standard input with one call's nanoseconds.
+Arguments: CASE N K THREADS [ROWS]. It answers the line `time` with one call's nanoseconds, and
+`describe` with a product's error and weight size, as JSON.
 """
 
+import json
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
+import bitsandbytes as bnb
 import bitsandbytes.functional as F
 import torch
 from bitsandbytes import optim
 
 Call = Callable[[], object]
+
+
+@dataclass
+class Product:
+    """A layer's forward pass on `x`, with the weight that its stored tensors stand for."""
+
+    layer: Callable[[torch.Tensor], torch.Tensor]
+    x: torch.Tensor
+    decoded: torch.Tensor
+    stored: list[torch.Tensor]
+
+    def __call__(self) -> torch.Tensor:
+        return self.layer(self.x)
+
+    def describe(self) -> dict[str, float]:
+        exact = self.x[:4].double() @ self.decoded.double().t()
+        error = (self()[:4] - exact).norm() / exact.norm()
+        return {"error": float(error), "weight_bytes": sum(part.nbytes for part in self.stored)}
+
+
+def nf4(weight: torch.Tensor, rows: int) -> Call:
+    # The layer, unlike `matmul_4bit`, repacks its weight for the fused kernel where there is one.
+    n, k = weight.shape
+    layer = bnb.nn.Linear4bit(k, n, bias=False, compute_dtype=torch.bfloat16, quant_type="nf4")
+    layer.weight = bnb.nn.Params4bit(weight.bfloat16(), requires_grad=False, quant_type="nf4")
+    layer = layer.to("cpu").eval()
+    codes, state = layer.weight.data, layer.weight.quant_state
+    x = torch.randn(rows, k).bfloat16()
+    return Product(layer, x, F.dequantize_4bit(codes, state), [codes, state.absmax])
+
+
+def int8(weight: torch.Tensor, rows: int) -> Call:
+    n, k = weight.shape
+    layer = bnb.nn.Linear8bitLt(k, n, bias=False, has_fp16_weights=False, threshold=6.0)
+    layer.weight = bnb.nn.Int8Params(weight.half(), requires_grad=False, has_fp16_weights=False)
+    layer = layer.to("cpu").eval()
+    codes, scales = layer.weight.data, layer.weight.SCB
+    x = torch.randn(rows, k).half()
+    x[:, ::1000] = 9.0
+    return Product(layer, x, F.int8_vectorwise_dequant(codes, scales), [codes, scales])
 
 
 def quantize_nf4(weight: torch.Tensor) -> Call:
@@ -65,6 +109,8 @@ def step(optimizer: Callable[..., torch.optim.Optimizer], weight: torch.Tensor) 
 
 
 CASES: dict[str, Callable[..., Call]] = {
+    "nf4": nf4,
+    "int8": int8,
     "quantize_nf4": quantize_nf4,
     "dequantize_nf4": dequantize_nf4,
     "quantize_blockwise": quantize_blockwise,
@@ -88,7 +134,11 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     call = CASES[sys.argv[1]](torch.randn(n, k) * 0.02, *rows)
-    for _ in sys.stdin:
+    call()
+    for request in sys.stdin:
+        if request.strip() == "describe":
+            print(json.dumps(call.describe() if isinstance(call, Product) else {}), flush=True)
+            continue
         start = time.perf_counter_ns()
         call()
         print(time.perf_counter_ns() - start, flush=True)

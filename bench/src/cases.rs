@@ -1,8 +1,5 @@
 //! What is timed, and against whom.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -15,10 +12,18 @@ use crate::data::gaussian;
 use crate::measure::{Contender, Race, Timed};
 use crate::original::{BITSANDBYTES, PYTORCH};
 use crate::ours::Outputs;
-use crate::{Options, ggml, memory, original, ours, training};
+use crate::summary::Headline;
+use crate::{Options, ggml, memory, model, original, ours, training};
 
+/// A weight's rows and columns.
+pub type Shape = (usize, usize);
+
+pub const LAYER_SHAPE: Shape = (4096, 4096);
+/// The layers of 7B models, and one of SmolLM2-135M.
+pub const HEADLINE_SHAPES: [Shape; 5] =
+    [LAYER_SHAPE, (4096, 11008), (11008, 4096), (4096, 14336), (576, 576)];
 /// SmolLM2-135M's vocabulary and hidden size.
-const HEAD_SHAPE: (usize, usize) = (49152, 576);
+const HEAD_SHAPE: Shape = (49152, 576);
 
 /// What a product's name ends in, and its options.
 type Variant = (&'static str, Option<Precision>, Option<Threshold>);
@@ -28,64 +33,97 @@ const LLM_INT8: &[Variant] = &[("", None, Some(Threshold::DEFAULT))];
 
 type Encode = fn(&mut Queue, &[f32], [usize; 2]) -> Result<ours::Weight>;
 
+/// A kind of layer, and its peers.
+#[derive(Clone, Copy)]
+struct Layer {
+    name: &'static str,
+    /// Its name among the headlines, where the first variant stands for it.
+    title: Option<&'static str>,
+    encode: Encode,
+    variants: &'static [Variant],
+    peers: &'static [ggml::Format],
+    /// Its case in `original.py`.
+    original: Option<&'static str>,
+}
+
+const NF4: Layer = Layer {
+    name: "nf4",
+    title: Some("NF4"),
+    encode: ours::Weight::nf4,
+    variants: PRECISIONS,
+    peers: &[ggml::IQ4_NL, ggml::Q4_0],
+    original: Some("nf4"),
+};
+const INT8: Layer = Layer {
+    name: "int8",
+    title: Some("LLM.int8()"),
+    encode: ours::Weight::int8,
+    variants: LLM_INT8,
+    peers: &[ggml::Q8_0],
+    original: Some("int8"),
+};
+const HEAD: Layer = Layer {
+    name: "head_bf16",
+    title: None,
+    encode: ours::Weight::bf16,
+    variants: PRECISIONS,
+    peers: &[ggml::BF16],
+    original: None,
+};
+
 type Prepare = dyn FnOnce(&Setup) -> Result<Race>;
 
 /// A race that is set up only if it is selected.
 pub struct Case {
     /// The names of our contenders.
     pub names: Vec<String>,
+    /// The weight's, unless this is a whole model.
+    pub shape: Option<Shape>,
+    pub headline: Option<Headline>,
     pub prepare: Box<Prepare>,
 }
 
 pub fn list(options: &Options) -> Vec<Case> {
-    let (layer, head) = (options.shape(), options.shape_or(HEAD_SHAPE));
     let mut cases = Vec::new();
-    for rows in options.rows.iter().map(|rows| rows.get()) {
-        cases.push(matmul(
-            "nf4",
-            rows,
-            layer,
-            ours::Weight::nf4,
-            PRECISIONS,
-            &[ggml::IQ4_NL, ggml::Q4_0],
-        ));
+    let rows = || options.rows.iter().map(|rows| rows.get());
+    for (layer, default) in [(NF4, LAYER_SHAPE), (INT8, LAYER_SHAPE), (HEAD, HEAD_SHAPE)] {
+        for shape in options.shapes_or(default) {
+            cases.extend(rows().map(|rows| matmul(&layer, rows, shape)));
+        }
     }
-    for rows in options.rows.iter().map(|rows| rows.get()) {
-        cases.push(matmul("head_bf16", rows, head, ours::Weight::bf16, PRECISIONS, &[ggml::BF16]));
+    let shape = options.first_shape();
+    for rows in rows() {
+        cases.push(transposed("nf4_transposed", rows, shape, ours::Weight::nf4));
+        cases.push(transposed("int8_transposed", rows, shape, ours::Weight::int8));
     }
-    for rows in options.rows.iter().map(|rows| rows.get()) {
-        cases.push(matmul("int8", rows, layer, ours::Weight::int8, LLM_INT8, &[ggml::Q8_0]));
-    }
-    for rows in options.rows.iter().map(|rows| rows.get()) {
-        cases.push(transposed("nf4_transposed", rows, ours::Weight::nf4));
-        cases.push(transposed("int8_transposed", rows, ours::Weight::int8));
-    }
-    cases.push(against_original("quantize_nf4", ours::quantize_nf4));
-    cases.push(against_original("dequantize_nf4", ours::dequantize_nf4));
-    cases.push(against_original("quantize_blockwise", ours::quantize_blockwise));
-    cases.push(against_original("dequantize_blockwise", ours::dequantize_blockwise));
-    cases.push(against_original("quantize_int8_rows", ours::quantize_int8::<true>));
-    cases.push(against_original("quantize_int8_columns", ours::quantize_int8::<false>));
-    cases.push(against_original("dequantize_int8", ours::dequantize_int8));
+    let conversions: [(_, Conversion); _] = [
+        ("quantize_nf4", ours::quantize_nf4),
+        ("dequantize_nf4", ours::dequantize_nf4),
+        ("quantize_blockwise", ours::quantize_blockwise),
+        ("dequantize_blockwise", ours::dequantize_blockwise),
+        ("quantize_int8_rows", ours::quantize_int8::<true>),
+        ("quantize_int8_columns", ours::quantize_int8::<false>),
+        ("dequantize_int8", ours::dequantize_int8),
+    ];
+    cases.extend(conversions.map(|(name, conversion)| against_original(name, shape, conversion)));
     let fused = Some("torch_adamw_fused");
-    cases.push(step("adamw_8bit", OptimizerConfig::adamw(), true, fused));
-    cases.push(step("ademamix_8bit", OptimizerConfig::ademamix(), true, None));
-    cases.push(step("lion_8bit", OptimizerConfig::lion(), true, None));
-    cases.push(step("adamw_32bit", OptimizerConfig::adamw(), false, fused));
+    cases.push(step("adamw_8bit", shape, OptimizerConfig::adamw(), true, fused));
+    cases.push(step("ademamix_8bit", shape, OptimizerConfig::ademamix(), true, None));
+    cases.push(step("lion_8bit", shape, OptimizerConfig::lion(), true, None));
+    cases.push(step("adamw_32bit", shape, OptimizerConfig::adamw(), false, fused));
+    cases.extend(options.model.iter().flat_map(|name| model::cases(name)));
     cases
 }
 
 /// What the cases share.
 pub struct Setup<'a> {
-    options: &'a Options,
+    pub options: &'a Options,
     backend: Arc<dyn Backend>,
-    /// Kept because ggml takes seconds to quantize.
-    ggml_weights: RefCell<HashMap<(ggml::Format, usize, usize), ggml::Weight>>,
 }
 
 impl<'a> Setup<'a> {
     pub fn new(options: &'a Options, backend: Arc<dyn Backend>) -> Self {
-        Self { options, backend, ggml_weights: RefCell::default() }
+        Self { options, backend }
     }
 
     fn queue(&self) -> Queue {
@@ -98,16 +136,12 @@ fn weights(n: usize, k: usize) -> Vec<f32> {
 }
 
 /// `f32` activations times a weight, in each variant.
-fn matmul(
-    name: &str,
-    rows: usize,
-    (n, k): (usize, usize),
-    encode: Encode,
-    variants: &'static [Variant],
-    peers: &'static [ggml::Format],
-) -> Case {
+fn matmul(layer: &Layer, rows: usize, (n, k): Shape) -> Case {
+    let Layer { name, title, encode, variants, peers, original } = *layer;
     let names: Vec<_> =
         variants.iter().map(|(suffix, ..)| format!("{name}{suffix}_m{rows}")).collect();
+    let label = if rows == 1 { "1 row".into() } else { format!("{rows} rows") };
+    let headline = title.map(|title| Headline::layer(title, (n, k), &label, &names[0]));
     let prepare = {
         let names = names.clone();
         move |setup: &Setup| {
@@ -130,15 +164,19 @@ fn matmul(
                 let product = ours::Product { shape, precision, threshold, layers };
                 race.ours.push(product.contender(name, setup.queue(), &weight, &input)?);
             }
-            let mut cache = setup.ggml_weights.borrow_mut();
             for &format in peers {
-                let weight = match cache.entry((format, n, k)) {
-                    Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => {
-                        entry.insert(ggml::Weight::quantize(format, &values, k)?)
-                    }
-                };
+                let weight = ggml::Weight::quantize(format, &values, k)?;
                 race.peers.push(weight.contender(&input, layers, threads)?);
+            }
+            // The original takes up to seconds for each call, so it runs on one shape.
+            if let Some(case) = original.filter(|_| (n, k) == setup.options.first_shape()) {
+                race.peers.push(original::contender(
+                    setup.options,
+                    BITSANDBYTES,
+                    case,
+                    (n, k),
+                    Some(rows),
+                )?);
             }
             if rows == 1 {
                 race.peers.push(memory::contender(weight.bytes(), threads));
@@ -146,52 +184,52 @@ fn matmul(
             Ok(race)
         }
     };
-    Case { names, prepare: Box::new(prepare) }
+    Case { names, shape: Some((n, k)), headline, prepare: Box::new(prepare) }
 }
 
 /// A layer's backward pass, which `original.py` has under the same name.
-fn transposed(case: &'static str, rows: usize, encode: Encode) -> Case {
+fn transposed(case: &'static str, rows: usize, (n, k): Shape, encode: Encode) -> Case {
     let name = format!("{case}_m{rows}");
     let names = vec![name.clone()];
     let prepare = move |setup: &Setup| {
-        let (n, k) = setup.options.shape();
         let weight = encode(&mut setup.queue(), &weights(n, k), [n, k])?;
         let shape = MatmulShape { rows, out_features: n, in_features: k };
         let ours = Contender::new(&name, training::backward(setup.queue(), shape, weight)?);
-        let peer = original::contender(setup.options, BITSANDBYTES, case, Some(rows))?;
+        let peer = original::contender(setup.options, BITSANDBYTES, case, (n, k), Some(rows))?;
         Ok(Race { ours: vec![ours], peers: vec![peer] })
     };
-    Case { names, prepare: Box::new(prepare) }
+    Case { names, shape: Some((n, k)), headline: None, prepare: Box::new(prepare) }
 }
 
 /// An optimizer step that `original.py` has under the same name, and PyTorch's under `torch`.
 fn step(
     name: &'static str,
+    (n, k): Shape,
     config: OptimizerConfig,
     blockwise: bool,
     torch: Option<&'static str>,
 ) -> Case {
     let prepare = move |setup: &Setup| {
-        let (n, k) = setup.options.shape();
         let ours =
             Contender::new(name, training::step(setup.queue(), config, blockwise, weights(n, k))?);
-        let mut peers = vec![original::contender(setup.options, BITSANDBYTES, name, None)?];
+        let mut peers = vec![original::contender(setup.options, BITSANDBYTES, name, (n, k), None)?];
         if let Some(case) = torch {
-            peers.push(original::contender(setup.options, PYTORCH, case, None)?);
+            peers.push(original::contender(setup.options, PYTORCH, case, (n, k), None)?);
         }
         Ok(Race { ours: vec![ours], peers })
     };
-    Case { names: vec![name.into()], prepare: Box::new(prepare) }
+    let headline =
+        (name == "adamw_8bit").then(|| Headline::layer("8-bit AdamW", (n, k), "step", name));
+    Case { names: vec![name.into()], shape: Some((n, k)), headline, prepare: Box::new(prepare) }
 }
 
 type Conversion = fn(Queue, &[f32], [usize; 2], Outputs) -> Result<Box<dyn Timed>>;
 
 /// An operation on the weight that `original.py` has under the same name.
-fn against_original(name: &'static str, conversion: Conversion) -> Case {
+fn against_original(name: &'static str, (n, k): Shape, conversion: Conversion) -> Case {
     let variants = [(name.to_owned(), Outputs::Fresh), (format!("{name}_reused"), Outputs::Reused)];
     let names = variants.iter().map(|(name, _)| name.clone()).collect();
     let prepare = move |setup: &Setup| {
-        let (n, k) = setup.options.shape();
         let (values, mut ours) = (weights(n, k), Vec::new());
         for (name, outputs) in variants {
             let mut work = conversion(setup.queue(), &values, [n, k], outputs)?;
@@ -199,8 +237,9 @@ fn against_original(name: &'static str, conversion: Conversion) -> Case {
         }
         Ok(Race {
             ours,
-            peers: vec![original::contender(setup.options, BITSANDBYTES, name, None)?],
+            peers: vec![original::contender(setup.options, BITSANDBYTES, name, (n, k), None)?],
         })
     };
-    Case { names, prepare: Box::new(prepare) }
+    let headline = name.strip_suffix("_nf4").map(|verb| Headline::layer("NF4", (n, k), verb, name));
+    Case { names, shape: Some((n, k)), headline, prepare: Box::new(prepare) }
 }

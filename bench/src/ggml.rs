@@ -2,17 +2,20 @@
 //! a thread pool that lives across calls.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use llama_cpp_sys_2::*;
 
 use crate::data::product_error;
 use crate::measure::{Contender, Timed, per_call};
+use crate::store;
 
 /// A ggml weight type.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy)]
 pub struct Format {
     name: &'static str,
     id: ggml_type,
@@ -20,7 +23,7 @@ pub struct Format {
 }
 
 /// Whether the weight goes into the buffer that rearranges it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 enum Repack {
     Always,
     /// Where ggml has a layout for the type on this CPU.
@@ -67,14 +70,18 @@ unsafe extern "C" fn log_problems(level: ggml_log_level, text: *const c_char, _:
     }
 }
 
+pub fn version() -> String {
+    // SAFETY: the version is a static terminated string.
+    unsafe { CStr::from_ptr(ggml_version()) }.to_string_lossy().into_owned()
+}
+
 /// Starts ggml and describes its build. Fails if that leaves a feature of this CPU unused.
 pub fn start() -> Result<String> {
-    // SAFETY: these calls have no preconditions, and the version is a static terminated string.
-    let version = unsafe {
+    // SAFETY: these calls have no preconditions.
+    unsafe {
         ggml_log_set(Some(log_problems), null_mut());
         ggml_cpu_init();
-        CStr::from_ptr(ggml_version()).to_string_lossy()
-    };
+    }
     let mut used = Vec::new();
     for (name, _, built_in) in features().into_iter().filter(|feature| feature.1) {
         // SAFETY: a feature query has no preconditions.
@@ -85,7 +92,25 @@ pub fn start() -> Result<String> {
         );
         used.push(name);
     }
-    Ok(format!("ggml {version} with {}", used.join(", ")))
+    Ok(format!("ggml {} with {}", version(), used.join(", ")))
+}
+
+/// Quantizes rows of `k` values, whole blocks, to `row` bytes each, on every core.
+fn encode(format: Format, values: &[f32], k: usize, row: usize) -> Vec<u8> {
+    let n = values.len() / k;
+    let share = n.div_ceil(thread::available_parallelism().map_or(1, usize::from));
+    let mut bytes = vec![0_u8; n * row];
+    thread::scope(|scope| {
+        for (input, output) in values.chunks(share * k).zip(bytes.chunks_mut(share * row)) {
+            let (n, k) = ((input.len() / k) as i64, k as i64);
+            // SAFETY: `input` holds n rows of k values, and `output` has room for their blocks.
+            scope.spawn(move || unsafe {
+                let output = output.as_mut_ptr().cast();
+                ggml_quantize_chunk(format.id, input.as_ptr(), output, 0, n, k, null())
+            });
+        }
+    });
+    bytes
 }
 
 /// A `[n, k]` weight in one of ggml's formats.
@@ -105,14 +130,14 @@ impl Weight {
         let block = traits.blck_size as usize;
         ensure!(k.is_multiple_of(block), "{} needs K to be a multiple of {block}", format.name);
         let decode = traits.to_float.context("ggml cannot decode this type")?;
-        let mut bytes = vec![0; n * k / block * traits.type_size];
+        let row = k / block * traits.type_size;
+        let key = (format.id, k, bytemuck::cast_slice::<_, u8>(values));
+        let make = |path: &Path| Ok(fs::write(path, encode(format, values, k, row))?);
+        let bytes = fs::read(store::file(key, "ggml", make)?)?;
+        ensure!(bytes.len() == n * row, "a file is damaged: delete bench/target/weights");
         let mut decoded = vec![0.0; n * k];
-        // SAFETY: `values` and `decoded` hold n rows of k values, and `bytes` their whole blocks.
-        unsafe {
-            let out = bytes.as_mut_ptr().cast();
-            ggml_quantize_chunk(format.id, values.as_ptr(), out, 0, n as i64, k as i64, null());
-            decode(out, decoded.as_mut_ptr(), (n * k) as i64);
-        }
+        // SAFETY: `decoded` holds n rows of k values, and `bytes` their whole blocks.
+        unsafe { decode(bytes.as_ptr().cast(), decoded.as_mut_ptr(), (n * k) as i64) };
         Ok(Self { format, n, k, bytes, decoded })
     }
 
@@ -132,18 +157,24 @@ impl Weight {
         graph.rest();
         let error = product_error(input, &self.decoded, &graph.output(), self.k);
         let bytes = (layers > 1).then_some(self.bytes.len());
-        Ok(Contender { error: Some(error), bytes, ..Contender::new(self.format.name, graph) })
+        let weight_bytes = Some(self.bytes.len());
+        Ok(Contender {
+            error: Some(error),
+            bytes,
+            weight_bytes,
+            ..Contender::new(self.format.name, graph)
+        })
     }
 }
 
 /// A pointer from ggml, with the function that frees it.
-struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+pub struct Owned<T>(pub *mut T, unsafe extern "C" fn(*mut T));
 
 impl<T> Owned<T> {
     /// # Safety
     /// `pointer` is null, or `free` is its destructor and nothing else frees it.
-    unsafe fn new(pointer: *mut T, free: unsafe extern "C" fn(*mut T)) -> Result<Self> {
-        ensure!(!pointer.is_null(), "ggml is out of memory");
+    pub unsafe fn new(pointer: *mut T, free: unsafe extern "C" fn(*mut T)) -> Result<Self> {
+        ensure!(!pointer.is_null(), "ggml returned no object");
         Ok(Self(pointer, free))
     }
 }
@@ -152,6 +183,14 @@ impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: promised by the caller of `new`.
         unsafe { (self.1)(self.0) }
+    }
+}
+
+pub fn thread_pool(threads: usize) -> Result<Owned<ggml_threadpool>> {
+    // SAFETY: ggml copies the parameters, and `ggml_threadpool_free` releases the pool.
+    unsafe {
+        let mut params = ggml_threadpool_params_default(threads.try_into()?);
+        Owned::new(ggml_threadpool_new(&mut params), ggml_threadpool_free)
     }
 }
 
@@ -238,10 +277,8 @@ impl Graph {
             }
             ggml_backend_tensor_set(x, input.as_ptr().cast(), 0, ggml_nbytes(x));
 
-            let threads = c_int::try_from(threads)?;
-            let mut params = ggml_threadpool_params_default(threads);
-            let pool = Owned::new(ggml_threadpool_new(&mut params), ggml_threadpool_free)?;
-            let mut plan = ggml_graph_plan(graph, threads, pool.0);
+            let pool = thread_pool(threads)?;
+            let mut plan = ggml_graph_plan(graph, threads.try_into()?, pool.0);
             let mut work = vec![0_u8; plan.work_size + 64];
             plan.work_data = work.as_mut_ptr().add(work.as_ptr().align_offset(64));
             let contexts = [weights, activations];

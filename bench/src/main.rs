@@ -2,15 +2,22 @@
 //! `cargo xtask bench`.
 
 mod cases;
+mod chart;
 mod data;
 mod ggml;
+mod markdown;
 mod measure;
 mod memory;
+mod model;
 mod original;
 mod ours;
+mod process;
 mod report;
+mod store;
+mod summary;
 mod training;
 
+use std::io::{Write, stderr, stdout};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -19,7 +26,9 @@ use bnb_cpu::KernelSet;
 use clap::Parser;
 use serde_json::json;
 
-/// Time the kernels beside ggml, the original and the memory bandwidth
+use crate::cases::Shape;
+
+/// Time the kernels beside llama.cpp, the original and the memory bandwidth
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench")]
 struct Options {
@@ -28,12 +37,21 @@ struct Options {
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
+    /// Print the headline cases as a Markdown table
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+    /// Draw the headline cases into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Run only the headline cases, by default on the shapes of 7B models and a small one too
+    #[arg(long)]
+    headlines: bool,
     /// Threads for us and for each peer
     #[arg(long, default_value_t = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))]
     threads: NonZeroUsize,
-    /// The weight's rows and columns [default: 4096 4096, and 49152 576 for the output head]
-    #[arg(long, num_args = 2, value_names = ["N", "K"], action = clap::ArgAction::Set)]
-    shape: Option<Vec<NonZeroUsize>>,
+    /// The weight's rows and columns; repeat it for more matmuls [default: 4096 4096, and 49152 576 for the output head]
+    #[arg(long, num_args = 2, value_names = ["N", "K"])]
+    shape: Vec<NonZeroUsize>,
     /// The row counts of the matmuls
     #[arg(long, value_delimiter = ',', default_value = "1,16,256")]
     rows: Vec<NonZeroUsize>,
@@ -46,15 +64,22 @@ struct Options {
     /// A Python that has the original bitsandbytes, to time that too
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
+    /// Also time this model beside llama.cpp: a folder, or a name in the Hugging Face cache
+    #[arg(long)]
+    model: Vec<PathBuf>,
+    /// The program that runs our side of a model
+    #[arg(long, value_name = "PATH", default_value = "target/release/bnb-bench-runner")]
+    runner: PathBuf,
 }
 
 impl Options {
-    fn shape_or(&self, default: (usize, usize)) -> (usize, usize) {
-        self.shape.as_ref().map_or(default, |shape| (shape[0].get(), shape[1].get()))
+    fn shapes_or(&self, default: Shape) -> Vec<Shape> {
+        let given = self.shape.chunks(2).map(|shape| (shape[0].get(), shape[1].get()));
+        if self.shape.is_empty() { vec![default] } else { given.collect() }
     }
 
-    fn shape(&self) -> (usize, usize) {
-        self.shape_or((4096, 4096))
+    fn first_shape(&self) -> Shape {
+        self.shapes_or(cases::LAYER_SHAPE)[0]
     }
 
     fn selects(&self, name: &str) -> bool {
@@ -64,8 +89,15 @@ impl Options {
 }
 
 fn main() -> Result<()> {
-    let options = Options::parse();
+    let mut options = Options::parse();
+    if options.headlines && options.shape.is_empty() {
+        let sizes = cases::HEADLINE_SHAPES.iter().flat_map(|&(n, k)| [n, k]);
+        options.shape = sizes.filter_map(NonZeroUsize::new).collect();
+    }
     let mut cases = cases::list(&options);
+    if options.headlines {
+        cases.retain(|case| case.headline.is_some());
+    }
     let all: Vec<_> = cases.iter().flat_map(|case| case.names.clone()).collect();
     cases.retain(|case| case.names.iter().any(|name| options.selects(name)));
     ensure!(!cases.is_empty(), "no case matches; there are {}", all.join(", "));
@@ -73,23 +105,34 @@ fn main() -> Result<()> {
     let backend = ours::backend(&options)?;
     let (us, peer) = (backend.description(), ggml::start()?);
     eprintln!("{us}; {peer}; best of {} rounds", options.rounds);
-    if !options.json {
-        report::print_heading();
-    }
+    // Beside another format the table shows progress.
+    let mut table: Box<dyn Write> =
+        if options.json || options.markdown { Box::new(stderr()) } else { Box::new(stdout()) };
+    report::write_heading(&mut table)?;
     let setup = cases::Setup::new(&options, backend);
-    let mut entries = Vec::new();
+    let (mut entries, mut lines) = (Vec::new(), Vec::new());
     for case in cases {
         let mut race = (case.prepare)(&setup)?;
         race.ours.retain(|ours| options.selects(&ours.name));
         race.run(options.rounds.get())?;
-        entries.extend(report::entries(&race));
-        if !options.json {
-            report::print_rows(&race);
-        }
+        report::write_rows(&mut table, &race, case.shape)?;
+        entries.extend(report::entries(&race, case.shape));
+        lines.extend(case.headline.and_then(|headline| summary::Line::new(headline, &race)));
     }
+    let threads = options.threads;
     if options.json {
-        let threads = options.threads;
         println!("{}", json!({"backend": us, "ggml": peer, "threads": threads, "cases": entries}));
+    }
+    if options.markdown {
+        markdown::print(&lines);
+    }
+    if let Some(path) = &options.chart {
+        let kernels = options.kernels.unwrap_or_else(KernelSet::detect).name();
+        let (cpu, version) = (summary::cpu_name(), ggml::version());
+        let setting = format!(
+            "{cpu}, {threads} threads, {kernels} kernels. Layers against ggml {version}, models against IQ4_NL."
+        );
+        chart::write(path, &lines, &setting)?;
     }
     Ok(())
 }

@@ -16,6 +16,11 @@ pub trait Timed {
 
     /// Gives the cores back at the end of a turn.
     fn rest(&mut self) {}
+
+    /// Whether a turn is filled with passes. If not, it has one, so that all make equally many.
+    fn repeats(&self) -> bool {
+        true
+    }
 }
 
 impl<F: FnMut() -> Result<Duration>> Timed for F {
@@ -31,6 +36,8 @@ pub struct Contender {
     pub error: Option<f64>,
     /// Bytes that one call has to fetch from memory, where that is what limits it.
     pub bytes: Option<usize>,
+    /// The size of its weights.
+    pub weight_bytes: Option<usize>,
     /// The work, or why it is skipped.
     pub work: Result<Box<dyn Timed>, &'static str>,
     pub best: Option<Duration>,
@@ -38,20 +45,34 @@ pub struct Contender {
 
 impl Contender {
     pub fn new(name: &str, work: impl Timed + 'static) -> Self {
-        Self { name: name.into(), error: None, bytes: None, work: Ok(Box::new(work)), best: None }
+        Self { work: Ok(Box::new(work)), ..Self::skipped(name, "") }
     }
 
     pub fn skipped(name: &str, reason: &'static str) -> Self {
-        Self { name: name.into(), error: None, bytes: None, work: Err(reason), best: None }
+        Self {
+            name: name.into(),
+            error: None,
+            bytes: None,
+            weight_bytes: None,
+            work: Err(reason),
+            best: None,
+        }
+    }
+
+    pub fn ms(&self) -> Option<f64> {
+        self.best.map(|time| time.as_secs_f64() * 1e3)
     }
 
     fn take_turn(&mut self) -> Result<()> {
         let Ok(work) = &mut self.work else { return Ok(()) };
         std::thread::sleep(PAUSE);
         let start = Instant::now();
-        while start.elapsed() < TURN {
+        loop {
             let time = work.pass()?;
             self.best = Some(self.best.map_or(time, |best| best.min(time)));
+            if !work.repeats() || start.elapsed() >= TURN {
+                break;
+            }
         }
         work.rest();
         Ok(())

@@ -191,7 +191,12 @@ impl Product {
             per_call(layers, || copies.iter().try_for_each(|w| multiply(&mut queue, w, &mut y)))
         };
         let bytes = (layers > 1).then_some(weight.bytes());
-        Ok(Contender { error, bytes, ..Contender::new(name, pass) })
+        Ok(Contender {
+            error,
+            bytes,
+            weight_bytes: Some(weight.bytes()),
+            ..Contender::new(name, pass)
+        })
     }
 }
 

@@ -1,18 +1,17 @@
 //! The results as a table or as JSON.
 
+use std::io::{self, Write};
+
 use serde_json::{Value, json};
 
+use crate::cases::Shape;
 use crate::measure::{Contender, Race};
 
-const CASE_WIDTH: usize = 28;
-const PEER_WIDTH: usize = 12;
-
-fn ms(contender: &Contender) -> Option<f64> {
-    contender.best.map(|time| time.as_secs_f64() * 1e3)
-}
+const CASE_WIDTH: usize = 46;
+const PEER_WIDTH: usize = 17;
 
 fn gigabytes_per_second(contender: &Contender) -> Option<f64> {
-    Some(contender.bytes? as f64 / ms(contender)? / 1e6)
+    Some(contender.bytes? as f64 / contender.ms()? / 1e6)
 }
 
 fn pairs(race: &Race) -> impl Iterator<Item = (&Contender, &Contender)> {
@@ -20,16 +19,19 @@ fn pairs(race: &Race) -> impl Iterator<Item = (&Contender, &Contender)> {
 }
 
 /// One entry for each case and peer.
-pub fn entries(race: &Race) -> Vec<Value> {
+pub fn entries(race: &Race, shape: Option<Shape>) -> Vec<Value> {
     pairs(race)
         .map(|(ours, peer)| {
             json!({
                 "name": ours.name,
-                "ms": ms(ours),
+                "shape": shape,
+                "ms": ours.ms(),
                 "peer": peer.name,
-                "peer_ms": ms(peer),
+                "peer_ms": peer.ms(),
                 "error": ours.error,
                 "peer_error": peer.error,
+                "weight_bytes": ours.weight_bytes,
+                "peer_weight_bytes": peer.weight_bytes,
                 "gb_per_second": gigabytes_per_second(ours),
                 "peer_gb_per_second": gigabytes_per_second(peer),
                 "peer_skipped": peer.work.as_ref().err(),
@@ -44,28 +46,37 @@ fn line(name: &str, width: usize, [ms, error, rate]: &[String; 3]) -> String {
 
 fn columns(contender: &Contender, width: usize) -> String {
     let figures = [
-        ms(contender).map(|ms| format!("{ms:.3}")),
+        contender.ms().map(|ms| format!("{ms:.3}")),
         contender.error.map(|error| format!("{error:.1e}")),
         gigabytes_per_second(contender).map(|rate| format!("{rate:.1}")),
     ];
     line(&contender.name, width, &figures.map(Option::unwrap_or_default))
 }
 
-pub fn print_heading() {
+pub fn write_heading(out: &mut dyn Write) -> io::Result<()> {
     let titles = ["ms", "error", "GB/s"].map(String::from);
-    println!(
-        "{}   {}   our speed",
+    writeln!(
+        out,
+        "{:<11} {}   {}   our speed",
+        "shape",
         line("case", CASE_WIDTH, &titles),
         line("peer", PEER_WIDTH, &titles)
-    );
+    )
 }
 
-pub fn print_rows(race: &Race) {
+pub fn write_rows(out: &mut dyn Write, race: &Race, shape: Option<Shape>) -> io::Result<()> {
+    let shape = shape.map(|(n, k)| format!("{n}x{k}")).unwrap_or_default();
     for (ours, peer) in pairs(race) {
-        let verdict = match (&peer.work, ms(ours).zip(ms(peer))) {
+        let verdict = match (&peer.work, ours.ms().zip(peer.ms())) {
             (Err(reason), _) => format!("skipped: {reason}"),
             (Ok(_), times) => times.map(|(a, b)| format!("{:.2}x", b / a)).unwrap_or_default(),
         };
-        println!("{}   {}   {verdict}", columns(ours, CASE_WIDTH), columns(peer, PEER_WIDTH));
+        writeln!(
+            out,
+            "{shape:<11} {}   {}   {verdict}",
+            columns(ours, CASE_WIDTH),
+            columns(peer, PEER_WIDTH)
+        )?;
     }
+    Ok(())
 }

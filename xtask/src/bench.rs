@@ -22,10 +22,21 @@ pub fn run(options: &Options) -> Result<()> {
             "unset {variable}: the benchmark times the default build, as users get it"
         );
     }
+    let given =
+        |flag| options.arguments.iter().any(|word| word.to_string_lossy().starts_with(flag));
+    let mut runner = None;
+    if given("--model") && !given("--runner") {
+        // Selecting the program too gives their dependencies its features, so they are built once.
+        let name = "bnb-bench-runner";
+        runner =
+            Some(cargo::build(&["--release", "-p", "bnb-cli", "-p", name, "--bin", name], name)?);
+    }
     // Cargo runs at the root so that relative paths among the arguments start there.
     let mut bench = cargo::command();
     bench.args(["run", "--release", "--manifest-path", "bench/Cargo.toml"]);
-    bench.args(["--config", "bench/.cargo/config.toml", "--"]).args(&options.arguments);
+    bench.args(["--config", "bench/.cargo/config.toml", "--"]);
+    bench.args(runner.iter().flat_map(|path| ["--runner".as_ref(), path.as_os_str()]));
+    bench.args(&options.arguments);
     let status = bench.status().context("cannot start cargo")?;
     ensure!(
         status.success(),

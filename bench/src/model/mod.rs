@@ -1,0 +1,214 @@
+//! Whole language models: our decoder beside llama.cpp, on the same tokens.
+
+mod folder;
+mod gguf;
+mod llama;
+mod ours;
+
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use self::folder::Folder;
+use self::ours::Head;
+use crate::Options;
+use crate::cases::{Case, Setup};
+use crate::measure::{Contender, Race, Timed};
+use crate::summary::Headline;
+
+/// Something that runs one sequence through a model.
+trait Runner {
+    /// Empties the sequence.
+    fn reset(&mut self) -> Result<()>;
+
+    /// Feeds `tokens`, `step` at a time, with the logits of each step's last. Times only that.
+    fn feed(&mut self, tokens: &[u32], step: usize) -> Result<Duration>;
+
+    /// Feeds `tokens` and returns the logits after the last.
+    fn logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>>;
+
+    /// Gives the cores back.
+    fn rest(&mut self) {}
+}
+
+/// What a runner is fed: `context` tokens once, then `lead` and `timed` more in each round.
+#[derive(Clone, Copy)]
+struct Script {
+    name: &'static str,
+    label: &'static str,
+    /// If it is 0, each round starts anew. A long context takes too long to read again, so it grows.
+    context: usize,
+    lead: usize,
+    timed: usize,
+    step: usize,
+}
+
+const DECODE: Script =
+    Script { name: "decode", label: "decode", context: 0, lead: 16, timed: 32, step: 1 };
+const PROMPT: Script =
+    Script { name: "prompt", label: "prompt of 256", context: 0, lead: 0, timed: 256, step: 256 };
+const LONG: Script = Script {
+    name: "decode2048",
+    label: "decode after 2048",
+    context: 2048,
+    lead: 1,
+    timed: 16,
+    step: 1,
+};
+
+impl Script {
+    fn capacity(self, options: &Options) -> usize {
+        let rounds = if self.context > 0 { options.rounds.get() } else { 1 };
+        (self.context + rounds * (self.lead + self.timed)).max(PROBE)
+    }
+}
+
+/// How many tokens it takes to check that two runners have the same model.
+const PROBE: usize = 60;
+
+/// A sequence that repeats, so that a working model is sure of the next token.
+fn tokens(len: usize, vocabulary: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let period: Vec<_> = (0..16).map(|_| rng.u32(..vocabulary as u32)).collect();
+    period.into_iter().cycle().take(len).collect()
+}
+
+/// The cases of one model. Their times are per token.
+pub fn cases(model: &Path) -> Vec<Case> {
+    let mut cases = Vec::from([DECODE, PROMPT, LONG].map(|script| against_llama(model, script)));
+    cases.push(crowded(model));
+    cases
+}
+
+fn label(model: &Path) -> String {
+    model.file_name().unwrap_or_default().display().to_string()
+}
+
+fn against_llama(model: &Path, script: Script) -> Case {
+    let name = format!("{}_{}", script.name, label(model));
+    let variants = [(name.clone(), Head::Int8), (format!("{name}_stored_head"), Head::Stored)];
+    let names = variants.iter().map(|(name, _)| name.clone()).collect();
+    let headline =
+        Some(Headline { group: label(model), label: script.label.into(), contender: name });
+    let model = model.to_owned();
+    let prepare = move |Setup { options, .. }: &Setup| {
+        let folder = Folder::open(&model)?;
+        let (threads, capacity) = (options.threads.get(), script.capacity(options));
+        let mut field = Field::new(script, tokens(capacity, folder.size("vocab_size")?));
+        let mut race = Race { ours: Vec::new(), peers: Vec::new() };
+        for (name, head) in variants.iter().filter(|(name, _)| options.selects(name)) {
+            let runner = ours::Decoder::start(options, &folder, *head, threads, capacity)?;
+            race.ours.push(field.enter(name, runner, head.model_bytes(&folder)?)?);
+        }
+        let weights = Rc::new(llama::Model::load(&folder)?);
+        for (name, flash) in [("llama.cpp", false), ("llama.cpp flash", true)] {
+            let runner = llama::Sequence::new(weights.clone(), flash, threads, capacity)?;
+            race.peers.push(field.enter(name, runner, weights.bytes())?);
+        }
+        Ok(race)
+    };
+    Case { names, shape: None, headline, prepare: Box::new(prepare) }
+}
+
+/// Decoding with four threads for each core, against one.
+fn crowded(model: &Path) -> Case {
+    let name = format!("crowded_{}", label(model));
+    let (names, model) = (vec![name.clone()], model.to_owned());
+    let prepare = move |Setup { options, .. }: &Setup| {
+        let folder = Folder::open(&model)?;
+        let (cores, capacity) = (std::thread::available_parallelism()?, DECODE.capacity(options));
+        let mut field = Field::new(DECODE, tokens(capacity, folder.size("vocab_size")?));
+        let mut enter = |name: &str, threads| {
+            let runner = ours::Decoder::start(options, &folder, Head::Int8, threads, capacity)?;
+            field.enter(name, runner, Head::Int8.model_bytes(&folder)?)
+        };
+        let ours = vec![enter(&name, 4 * cores.get())?];
+        Ok(Race { ours, peers: vec![enter("a thread per core", cores.get())?] })
+    };
+    Case { names, shape: None, headline: None, prepare: Box::new(prepare) }
+}
+
+/// Admits runners to a race if they compute the same model as the first.
+struct Field {
+    script: Script,
+    tokens: Vec<u32>,
+    first: Option<Vec<f32>>,
+}
+
+impl Field {
+    fn new(script: Script, tokens: Vec<u32>) -> Self {
+        Self { script, tokens, first: None }
+    }
+
+    fn enter(
+        &mut self,
+        name: &str,
+        mut runner: impl Runner + 'static,
+        weight_bytes: usize,
+    ) -> Result<Contender> {
+        let logits = runner.logits(&self.tokens[..PROBE])?;
+        let first = self.first.get_or_insert_with(|| logits.clone());
+        let (likeness, tops) = (correlation(first, &logits), [top(first), top(&logits)]);
+        // Two 4-bit roundings of a small model differ this much.
+        ensure!(
+            likeness > 0.8 && tops[0] == tops[1],
+            "{name} runs another model: its logits correlate by {likeness:.3}, with tops {tops:?}"
+        );
+        runner.reset()?;
+        let position = self.script.context;
+        if position > 0 {
+            runner.feed(&self.tokens[..position], position)?;
+        }
+        runner.rest();
+        let play = Play { runner, script: self.script, tokens: self.tokens.clone(), position };
+        Ok(Contender { weight_bytes: Some(weight_bytes), ..Contender::new(name, play) })
+    }
+}
+
+fn top(logits: &[f32]) -> Option<usize> {
+    (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
+}
+
+fn correlation(a: &[f32], b: &[f32]) -> f64 {
+    let centred = |values: &[f32]| -> Vec<f64> {
+        let mean = values.iter().copied().map(f64::from).sum::<f64>() / values.len() as f64;
+        values.iter().map(|&value| f64::from(value) - mean).collect()
+    };
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let (a, b) = (centred(a), centred(b));
+    dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()
+}
+
+/// A runner on its way through a script.
+struct Play<R> {
+    runner: R,
+    script: Script,
+    tokens: Vec<u32>,
+    position: usize,
+}
+
+impl<R: Runner> Timed for Play<R> {
+    fn pass(&mut self) -> Result<Duration> {
+        let Script { context, lead, timed, step, .. } = self.script;
+        if context == 0 {
+            self.runner.reset()?;
+            self.position = 0;
+        }
+        let (untimed, tokens) = self.tokens[self.position..][..lead + timed].split_at(lead);
+        self.position += lead + timed;
+        if lead > 0 {
+            self.runner.feed(untimed, lead)?;
+        }
+        Ok(self.runner.feed(tokens, step)? / timed as u32)
+    }
+
+    fn rest(&mut self) {
+        self.runner.rest();
+    }
+
+    fn repeats(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,81 @@
+//! The headline results of a run, which the chart and the Markdown table share.
+
+use crate::cases::Shape;
+use crate::measure::{Contender, Race};
+use crate::original::{BITSANDBYTES, PYTORCH};
+
+/// How a case appears among the headlines.
+#[derive(Clone)]
+pub struct Headline {
+    /// Such as "NF4, 4096 x 4096".
+    pub group: String,
+    /// Such as "16 rows".
+    pub label: String,
+    /// The name of our contender.
+    pub contender: String,
+}
+
+impl Headline {
+    pub fn layer(kind: &str, (n, k): Shape, label: &str, contender: &str) -> Self {
+        Self {
+            group: format!("{kind}, {n} x {k}"),
+            label: label.into(),
+            contender: contender.into(),
+        }
+    }
+}
+
+pub struct Figures {
+    pub name: String,
+    pub ms: f64,
+    pub weight_bytes: Option<usize>,
+    pub error: Option<f64>,
+}
+
+impl Figures {
+    fn of(contender: &Contender) -> Option<Self> {
+        let Contender { weight_bytes, error, .. } = *contender;
+        Some(Self { name: contender.name.clone(), ms: contender.ms()?, weight_bytes, error })
+    }
+
+    /// Whether this is llama.cpp or its tensor library.
+    pub fn is_ggml(&self) -> bool {
+        self.name.starts_with("ggml") || self.name.starts_with("llama.cpp")
+    }
+}
+
+pub struct Line {
+    pub headline: Headline,
+    pub ours: Figures,
+    /// The fastest of ggml, llama.cpp and PyTorch.
+    pub peer: Option<Figures>,
+    pub original: Option<Figures>,
+}
+
+impl Line {
+    /// `None` if the headline's contender did not run.
+    pub fn new(headline: Headline, race: &Race) -> Option<Self> {
+        let ours = Figures::of(race.ours.iter().find(|ours| ours.name == headline.contender)?)?;
+        let peers = || race.peers.iter().filter_map(Figures::of);
+        let rivals = peers().filter(|peer| peer.is_ggml() || peer.name == PYTORCH);
+        let peer = rivals.min_by(|a, b| a.ms.total_cmp(&b.ms));
+        Some(Self {
+            headline,
+            ours,
+            peer,
+            original: peers().find(|peer| peer.name == BITSANDBYTES),
+        })
+    }
+
+    /// Our speed, as a multiple of `other`'s.
+    pub fn speed(&self, other: &Figures) -> f64 {
+        other.ms / self.ours.ms
+    }
+}
+
+/// The processor's name, where the system tells it.
+pub fn cpu_name() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into()
+}
