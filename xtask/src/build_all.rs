@@ -35,7 +35,7 @@ pub fn run(options: &Options) -> Result<()> {
         let (library, program) = (build.library(profile), build.program(profile));
         sizes.push(program.as_ref().ok().copied().flatten());
         let program = program.map(|size| size.map_or("-".into(), megabytes));
-        let cells = [library.map(|()| "ok".into()), program].map(|cell| {
+        let cells = [library, program].map(|cell| {
             cell.unwrap_or_else(|error| {
                 eprintln!("{error:#}");
                 failures += 1;
@@ -103,8 +103,12 @@ impl Build {
         )
     }
 
-    fn library(&self, profile: &str) -> Result<()> {
-        self.compile("bnb", &self.backends, profile).map(drop)
+    fn library(&self, profile: &str) -> Result<String> {
+        // The program compiles this library too, and alone it would compile the CPU kernels again.
+        if !self.optimizers {
+            return Ok("-".into());
+        }
+        self.compile("bnb", &self.backends, profile).map(|_| "ok".into())
     }
 
     /// Builds the program, checks that it starts whatever drivers there are, and gives its size.
