@@ -41,7 +41,9 @@ def nf4(weight: torch.Tensor, rows: int) -> Call:
     # The layer, unlike `matmul_4bit`, repacks its weight for the fused kernel where there is one.
     n, k = weight.shape
     layer = bnb.nn.Linear4bit(k, n, bias=False, compute_dtype=torch.bfloat16, quant_type="nf4")
-    layer.weight = bnb.nn.Params4bit(weight.bfloat16(), requires_grad=False, quant_type="nf4")
+    layer.weight = bnb.nn.Params4bit(
+        weight.bfloat16(), requires_grad=False, compress_statistics=False, quant_type="nf4"
+    )
     layer = layer.to("cpu").eval()
     codes, state = layer.weight.data, layer.weight.quant_state
     x = torch.randn(rows, k).bfloat16()
