@@ -1,5 +1,6 @@
 //! Project tasks, run as `cargo xtask TASK`.
 
+mod arm;
 mod bench;
 mod build_all;
 mod cargo;
@@ -28,7 +29,7 @@ enum Task {
     /// Run the conformance cases on every backend, the GPUs' under stand-in drivers
     Conformance(conformance::Options),
     /// Install the tools that the other tasks need, at pinned versions
-    Tools(vendor::Filter),
+    Tools(vendor::FilterWithArm),
     /// Build the stand-in drivers, and print the variables that select each as JSON
     StandIns(vendor::Filter),
     /// Rebuild the files that are generated from the GPU kernel source

@@ -4,16 +4,19 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::vendor::Filter;
-use crate::{cargo, kernels, process, table};
+use crate::vendor::FilterWithArm;
+use crate::{arm, cargo, kernels, process, table};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterWithArm,
     /// Leave out `cargo test --workspace`, as naming a vendor does
     #[arg(long)]
     no_workspace: bool,
+    /// Also run the tests that take minutes under qemu
+    #[arg(long)]
+    slow: bool,
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -36,6 +39,10 @@ pub fn run(options: &Options) -> Result<()> {
 
     if options.filter.is_everything() && !options.no_workspace {
         suite("workspace tests".into(), &workspace);
+    }
+    if options.filter.covers_arm() {
+        suite("arm: clippy".into(), &arm::lint);
+        suite("arm: tests".into(), &|| arm::test(options.slow));
     }
     for vendor in vendors {
         let name = vendor.name();

@@ -9,13 +9,13 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use results::Column;
 
-use crate::vendor::{Filter, Vendor};
-use crate::{cargo, process};
+use crate::vendor::{FilterWithArm, Vendor};
+use crate::{arm, cargo, process};
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    filter: Filter,
+    filter: FilterWithArm,
     /// Only the reference and the CPU's kernel sets, which need no tools
     #[arg(long, conflicts_with = "names")]
     host: bool,
@@ -48,7 +48,13 @@ struct Job {
 pub fn run(options: &Options) -> Result<()> {
     let mut jobs = if options.filter.is_everything() { host_jobs()? } else { Vec::new() };
     if !options.host {
-        for vendor in options.filter.equipped()? {
+        let vendors = options.filter.equipped()?;
+        if options.filter.covers_arm() {
+            jobs.extend(arm::runners()?.into_iter().map(|arm::Runner { set, ran_on, command }| {
+                Job { name: set.into(), ran_on, expected: true, command }
+            }));
+        }
+        for vendor in vendors {
             jobs.extend(vendor_jobs(vendor)?);
         }
     }
