@@ -34,6 +34,10 @@ mod _native {
         quantize_4bit, quantize_blockwise, table_4bit,
     };
 
+    /// Our part of the wheel's version, in which `cargo xtask dist --nightly` puts the date.
     #[pymodule_export]
-    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    const VERSION: &str = match option_env!("BNB_WHEEL_VERSION") {
+        Some(version) => version,
+        None => env!("CARGO_PKG_VERSION"),
+    };
 }

@@ -1,14 +1,18 @@
 //! Project tasks, run as `cargo xtask TASK`.
 
 mod arm;
+mod audit;
 mod bench;
 mod build_all;
 mod cargo;
 mod conformance;
 mod cross;
+mod dist;
 mod golden;
 mod install;
 mod kernels;
+mod lints;
+mod pack;
 mod process;
 mod stand_ins;
 mod suites;
@@ -40,6 +44,14 @@ enum Task {
     Golden(golden::Options),
     /// Time the kernels beside ggml, the original and the memory bandwidth
     Bench(bench::Options),
+    /// Build the program's archive and the wheel for each target, with a manifest
+    Dist(dist::Options),
+    /// Check what `dist` built, and try it after a clean install
+    Audit(audit::Options),
+    /// Check the dependencies' licences with cargo-deny
+    Licences,
+    /// Check the GitHub workflows with actionlint
+    Workflows,
 }
 
 fn main() -> Result<()> {
@@ -53,5 +65,9 @@ fn main() -> Result<()> {
         Task::Compilers(filter) => kernels::compilers(&filter),
         Task::Golden(options) => golden::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Dist(options) => dist::run(&options),
+        Task::Audit(options) => audit::run(&options),
+        Task::Licences => lints::licences(),
+        Task::Workflows => lints::workflows(),
     }
 }

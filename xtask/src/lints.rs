@@ -1,0 +1,18 @@
+//! `cargo xtask licences` and `cargo xtask workflows`.
+
+use anyhow::Result;
+
+use crate::{install, process};
+
+/// Checks the dependencies' licences and sources against `deny.toml`.
+pub fn licences() -> Result<()> {
+    let tool = install::conda("cargo-deny", &["--no-deps", "cargo-deny=0.19.0"])?;
+    let mut deny = process::command(tool.join("bin/cargo-deny"));
+    process::run(deny.args(["--locked", "check", "licenses", "sources"]), "cargo-deny failed")
+}
+
+/// Checks the GitHub workflows.
+pub fn workflows() -> Result<()> {
+    let tool = install::conda("actionlint", &["--no-deps", "actionlint=1.7.12"])?;
+    process::run(&mut process::command(tool.join("bin/actionlint")), "actionlint failed")
+}
