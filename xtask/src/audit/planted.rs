@@ -69,8 +69,9 @@ fn a_wheel_with_a_vendor_link_fails() {
 
 #[test]
 fn a_wheel_with_a_bundled_library_fails() {
-    let bundle =
-        |binary: &Path| drop(fs::copy(binary, binary.with_file_name("libcudart.so.12")).unwrap());
+    let bundle = |binary: &Path| {
+        fs::copy(binary, binary.with_file_name("libcudart.so.12")).unwrap();
+    };
     assert_fails(outcome(&release(bundle)), "it must hold one binary");
 }
 
