@@ -76,12 +76,15 @@ fn audit(folder: &Path, artifact: &Artifact) -> Result<()> {
     };
     let smoke = match artifact.kind {
         Kind::Archive => {
-            dist::program::DOCUMENTS.into_iter().chain([target.program()]).try_for_each(holds)?;
+            dist::program::DOCUMENTS
+                .into_iter()
+                .chain([dist::notices::FILE, target.program()])
+                .try_for_each(holds)?;
             binary::require(&contents, binary::DOWNLOADS)?;
             smoke::program(binary, target)?
         }
         Kind::Wheel => {
-            holds("LICENSE")?;
+            ["LICENSE", dist::notices::FILE].into_iter().try_for_each(holds)?;
             let version = check_name(&artifact.file, target)?;
             if target.is_linux() {
                 println!("  auditwheel finds it fit for {}", auditwheel(&path)?);

@@ -1,6 +1,7 @@
 //! `cargo xtask dist`.
 
 pub mod manifest;
+pub mod notices;
 pub mod program;
 pub mod target;
 pub mod toolchain;

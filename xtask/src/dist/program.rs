@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::target::Target;
-use super::toolchain;
+use super::{notices, toolchain};
 use crate::{pack, process, vendor};
 
 /// What the archive holds beside the program.
@@ -34,6 +34,7 @@ pub fn build(target: Target, nightly: Option<&str>, output: &Path) -> Result<Str
         fs::copy(from.join(file), folder.join(file))
             .with_context(|| format!("cannot copy {file} from {}", from.display()))?;
     }
+    notices::write("bnb-cli", &features(), target, &folder)?;
     let file = name + if target.os == "windows" { ".zip" } else { ".tar.gz" };
     pack::create(&output.join(&file), stage.path())?;
     Ok(file)

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::target::{GLIBC, Target};
-use super::toolchain;
+use super::{notices, toolchain};
 use crate::{install, pack, process};
 
 const PACKAGE: &str = "bnb-python/python";
@@ -16,6 +16,7 @@ pub fn build(target: Target, nightly: Option<&str>, output: &Path) -> Result<Str
     let stamp = nightly.map(|date| format!(".nightly.{date}")).unwrap_or_default();
     let ours = format!("{}{stamp}", super::VERSION);
     let stage = stage(&ours)?;
+    notices::write("bnb-python", "python", target, stage.path())?;
 
     let mut maturin =
         process::command(install::pip("maturin", &["maturin==1.16.0"])?.join("bin/maturin"));
@@ -59,11 +60,12 @@ fn stage(version: &str) -> Result<tempfile::TempDir> {
     Ok(stage)
 }
 
-/// `project` with our part of its version replaced, and with its crate found under `root`.
+/// `project` with our part of its version replaced, the notices, and its crate found under `root`.
 fn staged_project(project: &str, version: &str, root: &Path) -> Result<String> {
     let manifest = "bnb-python/Cargo.toml";
     let edits = [
         (format!("+rs.{}\"", super::VERSION), format!("+rs.{version}\"")),
+        ("\"LICENSE\"]".into(), format!("\"LICENSE\", \"{}\"]", notices::FILE)),
         // A string in JSON is one in TOML too.
         (format!("\"{manifest}\""), serde_json::to_string(&root.join(manifest))?),
     ];
