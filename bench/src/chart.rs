@@ -34,7 +34,7 @@ fn text(x: f64, y: f64, attributes: &str, text: &str) -> String {
 fn draw(bars: &[(&Line, f64)], setting: &str) -> Result<String> {
     let scale = SPAN / LONGEST;
     let (faint, bold) = (format!("fill=\"{FAINT}\""), "font-weight=\"600\"");
-    let title = "Speed of bnb-rs, relative to the fastest setting of llama.cpp";
+    let title = "Speed of bnb-rs, relative to llama.cpp";
     let mut body = text(MARGIN, 30.0, &format!("{bold} font-size=\"16\""), title);
     body += &text(MARGIN, 50.0, &faint, setting);
     let (mut y, mut labels) = (TOP, String::new());

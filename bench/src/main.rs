@@ -130,7 +130,7 @@ fn main() -> Result<()> {
         let kernels = options.kernels.unwrap_or_else(KernelSet::detect).name();
         let (cpu, version) = (summary::cpu_name(), ggml::version());
         let setting = format!(
-            "{cpu}, {threads} threads, {kernels} kernels. Layers against ggml {version}, models against IQ4_NL."
+            "{cpu}, {threads} threads, {kernels} kernels, Fast. Layers against ggml {version}; models (int8 head) against IQ4_NL."
         );
         chart::write(path, &lines, &setting)?;
     }

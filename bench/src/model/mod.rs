@@ -46,7 +46,7 @@ struct Script {
 }
 
 const DECODE: Script =
-    Script { name: "decode", label: "decode", context: 0, lead: 16, timed: 32, step: 1 };
+    Script { name: "decode", label: "decode", context: 0, lead: 16, timed: 112, step: 1 };
 const PROMPT: Script =
     Script { name: "prompt", label: "prompt of 256", context: 0, lead: 0, timed: 256, step: 256 };
 const LONG: Script = Script {
