@@ -89,3 +89,11 @@ def test_perplexity_is_within_half_a_percent(bnb, tmp_path):
     expected = perplexity(original(source, dtype=torch.float32), windows)
     report = bnb("eval", source, "--quant", "int8", "--text", tmp_path / "text", "--windows", 8)
     assert report["perplexity"] == pytest.approx(expected, rel=0.005)
+
+
+def test_an_int8_head_costs_under_half_a_percent(bnb, tmp_path):
+    (tmp_path / "text").write_text(topics["specialnames"], encoding="utf-8")
+    command = ["eval", download(REAL_MODELS[0]), "--quant", "nf4", "--text", tmp_path / "text"]
+    stored, int8 = (bnb(*command, "--windows", 8, "--head", head) for head in ("stored", "int8"))
+    assert int8["perplexity"] != stored["perplexity"]
+    assert int8["perplexity"] == pytest.approx(stored["perplexity"], rel=0.005)
