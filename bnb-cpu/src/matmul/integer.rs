@@ -175,13 +175,6 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
         count: usize,
         spare: &'a mut Vec<f32>,
     ) -> &'a [f32] {
-        let Weight { tensor, groups_per_row, .. } = self.weight;
-        let (next, len) =
-            ((first + count) * groups_per_row * GROUP, count * groups_per_row * GROUP);
-        let (next, end) = (scale_address(tensor, next), scale_address(tensor, next + len));
-        for offset in (0..end.addr() - next.addr()).step_by(64) {
-            s.prefetch(next.wrapping_add(offset));
-        }
         self.weight.scales(s, first..first + count, spare)
     }
 
@@ -203,10 +196,17 @@ impl<S: Simd> StreamingKernel<S> for Streaming<'_, S> {
             let start = (input + m) * groups;
             *row = (&self.input[start..][..groups], &self.input_scales[start..][..groups]);
         }
-        let mut ahead = Lookahead::<ROWS>::new(rows[0].0.as_ptr().cast(), groups * GROUP / 2);
+        let row_bytes = groups * GROUP / 2;
+        // Twice the usual distance measured faster here, though not for wider formats.
+        let mut ahead = Lookahead::<ROWS>::new(rows[0].0.as_ptr().cast(), 2 * row_bytes);
+        // Scales may be decoded 16 rows at a time, so they are fetched further ahead.
+        let scale_at = |group: usize| scale_address(&self.weight.tensor, group * GROUP);
+        let next_scales = scale_at((first + offsets[0] + LANES) * groups);
+        let scale_bytes = scale_at(ROWS).addr().wrapping_sub(scale_at(0).addr());
         let mut sums = [[s.zero_partial(); ROWS]; M];
         for g in 0..groups {
             ahead.advance(s, GROUP / 2);
+            s.prefetch(next_scales.wrapping_add(g * scale_bytes));
             for (r, (packed, scales)) in rows.into_iter().enumerate() {
                 let w = s.decode_i16(table, &packed[g]);
                 for (sums, (input, input_scales)) in sums.iter_mut().zip(inputs) {

@@ -29,6 +29,23 @@ fn enter<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// `vpdpwssd`. Outside a long chain, LLVM would split the intrinsic into two instructions.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn fused_dot(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: the instruction is enabled here, and touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {sum}, {a}, {b}",
+            sum = inout(zmm_reg) sum,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
 /// For each of 16 codes, the bit at which it starts in 8 packed bytes.
 const NIBBLE_OFFSETS: Pairs = [4, 0, 12, 8, 20, 16, 28, 24, 36, 32, 44, 40, 52, 48, 60, 56];
 
@@ -286,7 +303,7 @@ impl Simd for Avx512 {
             bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(half), _mm256_extractf128_ps::<1>(half)))
         }
         fn accumulate(self, sum: __m512, a: [__m512i; 2], b: [__m512i; 2], scales: [f32; 2]) -> __m512 {
-            let dot = self.float(self.dot_pairs(_mm512_madd_epi16(a[0], b[0]), a[1], b[1]));
+            let dot = self.float(fused_dot(_mm512_madd_epi16(a[0], b[0]), a[1], b[1]));
             self.mul_add(self.mul(dot, self.splat(scales[0])), self.splat(scales[1]), sum)
         }
     }
