@@ -9,7 +9,7 @@ from .. import _native
 from .._device import is_traced
 from ._kernels import floats, plain, run
 
-_RULES = {
+RULES = {
     "adam": "adam",
     "lamb": "adam",
     "ademamix": "ademamix",
@@ -31,8 +31,8 @@ def _step(
     skip_zeros: bool,
     **settings: float,
 ) -> None:
-    if name not in _RULES:
-        raise ValueError(f"{name!r} is not one of {', '.join(_RULES)}")
+    if name not in RULES:
+        raise ValueError(f"{name!r} is not one of {', '.join(RULES)}")
     if skip_zeros:
         raise NotImplementedError("skip_zeros is not supported")
     if g.shape != p.shape:
@@ -65,7 +65,7 @@ def _step(
     writes = [parameter, norm, *(tensor for state in states for tensor in state[:2])]
     run(
         _native.optimizer_step,
-        _RULES[name],
+        RULES[name],
         settings,
         step,
         parameter,

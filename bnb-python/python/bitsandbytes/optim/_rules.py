@@ -2,16 +2,6 @@
 
 from typing import Any
 
-RULES = {
-    "adam": "adam",
-    "lamb": "adam",
-    "ademamix": "ademamix",
-    "lion": "lion",
-    "momentum": "sgd",
-    "lars": "sgd",
-    "rmsprop": "rmsprop",
-    "adagrad": "adagrad",
-}
 TWO_STATE_RULES = ("adam", "ademamix")
 
 # Options of the constructors, or of `torch.optim`, that the kernel has at only one value.

@@ -10,9 +10,10 @@ import torch
 
 from .. import _native
 from .._device import call
+from ..functional._updates import RULES
 from . import _state
 from ._overrides import GlobalOptimManager
-from ._rules import RULES, TWO_STATE_RULES, kernel_settings
+from ._rules import TWO_STATE_RULES, kernel_settings
 
 __all__ = ["GlobalOptimManager", "Optimizer1State", "Optimizer2State", "Optimizer8bit", "Params"]
 
