@@ -7,7 +7,7 @@ use bnb_core::reference::{HostState, state_floor, tree_sum};
 use bnb_core::{Floats, FloatsMut, Result};
 
 use crate::backend::{Kernels, TASK_VALUES};
-use crate::dequantize::decode_block;
+use crate::dequantize::{decode_block, decode_few};
 use crate::encoder::Encoder8bit;
 use crate::quantize::{copy_clipped, normalize};
 use crate::simd::{ByteTable, LANES, Lane, Line, Simd, Vector, with_floats};
@@ -225,9 +225,7 @@ impl Codec {
     fn decode<S: Simd>(&self, s: S, codes: &[u8], scale: f32, lines: &mut [Line; LINES]) {
         let Some(whole) = codes.first_chunk::<STATE_BLOCK>() else {
             let (used, padding) = lines.as_flattened_mut().split_at_mut(codes.len());
-            for (value, &code) in used.iter_mut().zip(codes) {
-                *value = self.map.values[usize::from(code)] * scale;
-            }
+            decode_few(s, &self.map.values, codes, scale, used);
             return padding.fill(0.0);
         };
         decode_block(s, &self.map, whole, scale, lines.as_flattened_mut());
