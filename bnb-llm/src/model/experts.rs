@@ -80,6 +80,16 @@ impl Experts {
         })
     }
 
+    /// The first tensor of gates and ups, by which a recording knows those of all experts.
+    pub fn gate_up_name(&self) -> String {
+        self.groups[0].gate_up[0].name.clone()
+    }
+
+    /// The same for the down projections.
+    pub fn down_name(&self) -> String {
+        self.groups[0].down.name.clone()
+    }
+
     pub fn route(&self, queue: &mut Queue, input: &Tensor) -> Result<Routing> {
         let normed = self.router_norm.forward_if_any(queue, input)?;
         let input = normed.as_ref().unwrap_or(input);
@@ -111,12 +121,21 @@ impl Experts {
         let ExpertsTape { routing, gate_up, outputs, combined } = tape;
         let through_norm = self.norms.finish_backward(pass.queue, combined, grad_output)?;
         let grad_combined = through_norm.as_ref().unwrap_or(grad_output);
+        pass.record(|| self.down_name(), None, grad_combined)?;
         let grad_logits = routing.logits_gradient(pass.queue, &outputs, grad_combined)?;
         drop(outputs);
 
         let mut grad_slots = routing.combine_backward(pass.queue, grad_combined)?;
+        let gated = |queue: &mut Queue| Ok(queue.gate(&gate_up, self.config.activation)?);
+        pass.record(|| self.down_name(), Some(&gated), &grad_slots)?;
         grad_slots = self.down.backward(pass, &routing, grad_slots)?;
         grad_slots = gate_backward(pass.queue, self.config.activation, gate_up, &grad_slots)?;
+        let dispatched = |queue: &mut Queue| {
+            let input = input(queue)?;
+            let normed = self.norms.before.forward_if_any(queue, &input)?;
+            routing.dispatch(queue, normed.as_ref().unwrap_or(&input))
+        };
+        pass.record(|| self.gate_up_name(), Some(&dispatched), &grad_slots)?;
         grad_slots = self.gate_up.backward(pass, &routing, grad_slots)?;
         let grad_normed = routing.dispatch_backward(pass.queue, &grad_slots)?;
         let mut grad_input = self.norms.before.backward_if_any(pass.queue, input, grad_normed)?;

@@ -81,6 +81,7 @@ impl Model {
             is_training: false,
             dropout: None,
             lora_gradient: None,
+            recording: None,
             layer_inputs: None,
             lent_pages: Default::default(),
             lent_gradients: Default::default(),

@@ -81,9 +81,12 @@ impl DecoderLayer {
         Ok(layer)
     }
 
+    pub fn sublayers(&self) -> impl Iterator<Item = &Sublayer> {
+        [&self.mixer, &self.feed_forward].into_iter().chain(&self.input_gate)
+    }
+
     pub fn has_int8_layers(&self) -> bool {
-        let mut parts = [&self.mixer, &self.feed_forward].into_iter().chain(&self.input_gate);
-        parts.any(|part| part.body.has_int8_layers())
+        self.sublayers().any(|part| part.body.has_int8_layers())
     }
 
     /// What the layer reads, where no earlier layer has prepared that.

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use bnb::network::Sequences;
 use bnb::{DType, Precision, Queue, Tensor, ViewMut};
 
+use super::backward::Recorded;
 use super::lora::{Lora, LoraDropout};
+use super::projection::Recompute;
 use super::rotations::Rotations;
 use crate::matrix::{assign, copy, gather, rows_of, rows_of_mut, upload_indices};
 use crate::{Error, Result};
@@ -39,6 +41,8 @@ pub struct Pass<'a> {
     pub dropout: Option<LoraDropout>,
     /// Laid out like the adapter's values. A backward pass adds to it.
     pub lora_gradient: Option<ViewMut<'a>>,
+    /// If there is a list, a backward pass adds the rows of each linear layer to it.
+    pub recording: Option<Vec<Recorded>>,
     /// For each row the inputs of all layers, in a model with embeddings for each layer.
     pub layer_inputs: Option<Tensor>,
     /// Only a pass without a cache keeps them here.
@@ -135,6 +139,20 @@ impl<'a> Pass<'a> {
     /// The adapter whose gradient a backward pass adds to.
     pub fn trained_lora(&self) -> Option<&'a Lora> {
         self.lora_gradient.as_ref().and(self.adapters.of(0))
+    }
+
+    /// Adds to the recording, if there is one. Only then does it call `name` and `input`.
+    pub fn record(
+        &mut self,
+        name: impl FnOnce() -> String,
+        input: Option<Recompute<'_>>,
+        gradient: &Tensor,
+    ) -> Result<()> {
+        let Some(recording) = &mut self.recording else { return Ok(()) };
+        let input = input.map(|input| input(self.queue)).transpose()?;
+        let gradient = copy(self.queue, gradient.matrix())?;
+        recording.push(Recorded { name: name(), input, gradient });
+        Ok(())
     }
 
     /// Runs `layer`, whose output is as wide as its input, on each sequence's rows apart.

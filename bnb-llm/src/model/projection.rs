@@ -69,11 +69,16 @@ impl Projection {
         Ok(Self { linears, parts })
     }
 
+    /// The name of its first module's weight, by which a recording knows it.
+    pub fn name(&self) -> String {
+        self.parts[0].module.weight()
+    }
+
     pub fn inputs(&self) -> usize {
         self.parts[0].module.inputs
     }
 
-    fn outputs(&self) -> usize {
+    pub fn outputs(&self) -> usize {
         self.parts.iter().map(|part| part.module.outputs).sum()
     }
 
@@ -127,13 +132,14 @@ impl Projection {
         Ok(output)
     }
 
-    /// The gradient of the input. It calls `input` only if the adapter changes one of its modules.
+    /// The gradient of the input. It calls `input` only for an adapter or a recording.
     pub fn backward(
         &self,
         pass: &mut Pass<'_>,
         grad_output: &Tensor,
         input: Recompute<'_>,
     ) -> Result<Tensor> {
+        pass.record(|| self.name(), Some(input), grad_output)?;
         let mut grad_input = self.backward_frozen(pass, grad_output)?;
         let lora = pass.trained_lora();
         if lora.is_some_and(|lora| self.parts.iter().any(|part| lora.changes(&part.module))) {
@@ -150,6 +156,8 @@ impl Projection {
         grad_output: &Tensor,
         input: &Tensor,
     ) -> Result<Tensor> {
+        let copied = |queue: &mut Queue| copy(queue, input.matrix());
+        pass.record(|| self.name(), Some(&copied), grad_output)?;
         let mut grad_input = self.backward_frozen(pass, grad_output)?;
         self.backward_lora(pass, input, grad_output, &mut grad_input)?;
         Ok(grad_input)

@@ -5,7 +5,7 @@ use bnb::{Queue, Tensor, ViewMut};
 use super::Example;
 use crate::engine::head::{self, Head};
 use crate::matrix::{assign, gather, rows_of_mut, upload_indices};
-use crate::model::{Adapters, FreshBatch, Hidden, LayerStore, LoraDropout, Pass, Tape};
+use crate::model::{Adapters, FreshBatch, Hidden, LayerStore, LoraDropout, Pass, Tapes};
 use crate::{Error, Lora, Model, Result};
 
 pub struct Pack<'a> {
@@ -26,24 +26,6 @@ pub struct Learning<'a> {
     pub weight: f32,
     /// Laid out like the adapter's values. The pack adds to it.
     pub gradient: ViewMut<'a>,
-}
-
-/// What each layer leaves for the backward pass.
-struct Tapes {
-    /// Earlier layers keep only their input, which is gradient checkpointing.
-    first_taped: usize,
-    inputs: Vec<Tensor>,
-    tapes: Vec<Tape>,
-}
-
-impl LayerStore for Tapes {
-    fn keep(&mut self, layer: usize, tape: Tape) {
-        if layer < self.first_taped {
-            self.inputs.push(tape.into_input());
-        } else {
-            self.tapes.push(tape);
-        }
-    }
 }
 
 /// Keeps nothing, for a pass that only measures the loss.
@@ -115,11 +97,11 @@ impl Pack<'_> {
         };
         pass.is_training = true;
         pass.lora_gradient = Some(gradient);
-        let first_taped = self.model.layers().len() - self.taped_layers;
-        let mut tapes = Tapes { first_taped, inputs: Vec::new(), tapes: Vec::new() };
+        let mut tapes = Tapes::new(self.model, self.taped_layers);
         let hidden = self.forward(&mut pass, &mut tapes)?;
         let (loss, gradient) = self.loss(&mut pass, hidden, Some(weight))?;
-        self.backward(&mut pass, gradient.expect("a weight asks for the gradient"), tapes)?;
+        let gradient = gradient.expect("a weight asks for the gradient");
+        self.model.backward(&mut pass, gradient, tapes, |_| Ok(()))?;
         Ok(loss)
     }
 
@@ -129,23 +111,6 @@ impl Pack<'_> {
         let stream = self.model.begin_pass(pass, &tokens)?;
         let hidden = self.model.forward(pass, stream, store, None)?;
         Ok(hidden.expect("all rows are wanted"))
-    }
-
-    fn backward(&self, pass: &mut Pass<'_>, mut gradient: Tensor, mut kept: Tapes) -> Result<()> {
-        for (index, layer) in self.model.layers().iter().enumerate().rev() {
-            let tape = match kept.tapes.pop() {
-                Some(tape) => tape,
-                None => {
-                    let stream = kept.inputs.pop().expect("a layer keeps its tape or its input");
-                    let hidden = layer.enter(pass.queue, stream)?;
-                    let (_, tape) =
-                        layer.forward(pass, hidden, None, None, self.model.norm_after(index))?;
-                    tape
-                }
-            };
-            gradient = layer.backward(pass, gradient, tape)?;
-        }
-        Ok(())
     }
 
     /// The summed loss, which must be finite, and with a `weight` the gradient of the final stream.
