@@ -1,10 +1,11 @@
 //! The conversion of whole checkpoints, as `bnb quantize` does it.
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 
 use bnb::checkpoint::{Checkpoint, ErrorKind};
-use bnb::convert::{self, QuantizeOptions};
+use bnb::convert::{self, Layout, LayoutSummary, QuantizeOptions};
 use bnb::{BlockSize, Config4bit, ConfigInt8, Device, DeviceOptions, Quantization};
 use bnb_llm::Error;
 use bnb_llm::calibrate::{self, CalibrateOptions};
@@ -17,10 +18,16 @@ use crate::call::raise;
 type Folders = (PathBuf, Option<String>, PathBuf, bool);
 /// `(name, double_quant, block_size, experts)`, as Python passes them.
 type Format = (String, bool, Option<usize>, bool);
-/// `(data, tokens, seed)`, as Python passes them.
-type Calibration = (Option<PathBuf>, Option<usize>, Option<u64>);
-/// `((bytes_in, bytes_out), (kl_before, kl_after), warnings)`, as Python receives them.
-type Report = ((u64, u64), Option<(f64, f64)>, Vec<String>);
+/// `(data, tokens, seed, bits)`, as Python passes them.
+type Calibration = (Option<PathBuf>, Option<usize>, Option<u64>, Option<f64>);
+/// `(bits, double_quant, block_sizes, in_float)`, as Python receives them.
+type Summary = (f64, bool, BTreeMap<usize, usize>, Vec<String>);
+/// `((bytes_in, bytes_out), (kl_before, kl_after), layout, warnings)`, as Python receives them.
+type Report = ((u64, u64), Option<(f64, f64)>, Option<Summary>, Vec<String>);
+
+fn summary(layout: LayoutSummary) -> Summary {
+    (layout.bits, layout.double_quant, layout.block_sizes, layout.in_float)
+}
 
 fn options(format: Format) -> PyResult<QuantizeOptions> {
     let (name, double_quant, block_size, experts) = format;
@@ -70,6 +77,7 @@ pub fn quantize_checkpoint(
 ) -> PyResult<Report> {
     let (model, architecture, out, overwrite) = folders;
     let (skip, include, only) = layers;
+    let has_block_size = format.2.is_some();
     let mut options = options(format)?;
     options.skip = skip;
     options.include = include;
@@ -92,13 +100,17 @@ pub fn quantize_checkpoint(
         if let Some(row) = architecture {
             input.set_architecture(&row)?;
         }
-        let Some((data, tokens, seed)) = calibration else {
+        let Some((data, tokens, seed, bits)) = calibration else {
+            if !has_block_size {
+                options.layout = Layout::of(&input);
+            }
             let show = |at: convert::Progress<'_>| report("writing", at.done, at.total);
             return Ok((convert::quantize(&input, out, &device, &options, show)?, None));
         };
         let mut options = CalibrateOptions::new(options);
         options.data = data;
-        options.tokens = tokens.unwrap_or(options.tokens);
+        options.tokens = tokens;
+        options.bits = bits.or(options.bits).filter(|_| !has_block_size);
         options.seed = seed.unwrap_or(options.seed);
         let (written, kl) =
             calibrate::quantize(&input, out, &device, &options, |phase, done, total| {
@@ -113,5 +125,5 @@ pub fn quantize_checkpoint(
         }
     };
     let warnings = written.warnings.iter().map(ToString::to_string).collect();
-    Ok(((written.bytes_in, written.bytes_out), kl, warnings))
+    Ok(((written.bytes_in, written.bytes_out), kl, written.layout().map(summary), warnings))
 }

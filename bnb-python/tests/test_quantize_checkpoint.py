@@ -75,6 +75,15 @@ def test_calibration_lowers_the_divergence_and_can_be_interrupted(tmp_path):
     assert load(tmp_path / "out")(torch.tensor([[1, 2]])).logits.isfinite().all()
 
 
+def test_transformers_loads_the_layout_that_calibration_chose(tmp_path):
+    layout = bnb.quantize_checkpoint(MODEL, tmp_path, bits=7, **CALIBRATE)["layout"]
+    assert layout["in_float"] and 32 in layout["block_sizes"]
+    model = load(tmp_path)
+    for name in layout["in_float"]:
+        assert type(model.get_submodule(name.removesuffix(".weight"))) is torch.nn.Linear
+    assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -83,6 +92,8 @@ def test_calibration_lowers_the_divergence_and_can_be_interrupted(tmp_path):
         ({"quant": "int8", "calibrate": True}, "for nf4 and fp4"),
         ({"seed": 1}, "need calibrate=True"),
         ({"calibrate": True, "calibration_tokens": 3}, "calibration_tokens"),
+        ({"calibrate": True, "bits": 3}, "from 4.13 to 8 bits"),
+        ({"calibrate": True, "bits": 5, "block_size": 64}, "block_size"),
         ({"model": "no/such/folder"}, "no/such/folder"),
     ],
 )

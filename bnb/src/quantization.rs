@@ -33,6 +33,16 @@ impl Quantization {
         }
     }
 
+    /// Whether a checkpoint in this format can be loaded as it is where `asked` is wanted.
+    ///
+    /// Its blocks and scales may be any, since calibration chooses those for each tensor.
+    pub fn serves_as(self, asked: Self) -> bool {
+        match (self, asked) {
+            (Self::FourBit(stored), Self::FourBit(asked)) => stored.quant_type == asked.quant_type,
+            _ => self == asked,
+        }
+    }
+
     /// How many scales a tensor of this shape has.
     pub(crate) fn scale_count(self, shape: &[usize]) -> usize {
         match self {

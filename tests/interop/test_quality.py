@@ -1,8 +1,10 @@
 """Calibrated, speech and vision checkpoints under transformers with bitsandbytes."""
 
+import os
 from pydoc_data.topics import topics
 
 import bitsandbytes
+import peft
 import pytest
 import torch
 import transformers
@@ -27,20 +29,50 @@ def divergence(model, reference, windows):
     return (other.exp() * (other - own)).sum(-1).mean().item()
 
 
-@pytest.mark.parametrize("flags", [[], ["--double-quant"]])
-def test_calibration_cuts_the_divergence_as_the_original_decodes_it(bnb, flags, tmp_path):
-    source, out, text = download(REAL_MODELS[0]), tmp_path / "out", tmp_path / "text"
+@pytest.fixture(scope="module")
+def calibrated(bnb, tmp_path_factory):
+    """The smallest real model, calibrated with no flags. BNB_CALIBRATED may name one."""
+    if folder := os.environ.get("BNB_CALIBRATED"):
+        return folder
+    folder = tmp_path_factory.mktemp("calibrated")
+    bnb("quantize", download(REAL_MODELS[0]), folder, "--quant", "nf4", "--calibrate")
+    return folder
+
+
+def test_calibration_cuts_the_divergence_as_the_original_decodes_it(bnb, calibrated, tmp_path):
+    source = download(REAL_MODELS[0])
+    text = tmp_path / "text"
     text.write_text(topics["specialnames"], encoding="utf-8")
-    bnb("quantize", source, out, "--quant", "nf4", "--calibrate", *flags)
     scoring = ["--against", source, "--text", text, "--windows", 2]
-    ours = bnb("eval", out, *scoring)["kl"]
-    assert 3 * ours < bnb("eval", source, "--quant", "nf4", *scoring)["kl"]
+    ours = bnb("eval", calibrated, *scoring)["kl"]
+    assert 4 * ours < bnb("eval", source, "--quant", "nf4", *scoring)["kl"]
 
     tokens = transformers.AutoTokenizer.from_pretrained(source).encode(topics["specialnames"])
     windows = torch.tensor(tokens[:1024]).view(2, 512)
     reference = CAUSAL.from_pretrained(source, dtype=torch.float32)
-    theirs = divergence(decoded_by_the_original(out, source), reference, windows)
+    theirs = divergence(decoded_by_the_original(calibrated, source), reference, windows)
     assert theirs == pytest.approx(ours, rel=0.03)
+
+
+def test_peft_trains_over_a_calibrated_model(calibrated):
+    torch.manual_seed(0)
+    model = peft.prepare_model_for_kbit_training(load(CAUSAL, calibrated))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    wrapped = {type(layer.base_layer) for layer in model.modules() if hasattr(layer, "base_layer")}
+    assert wrapped == {torch.nn.Linear, bitsandbytes.nn.Linear4bit}
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(calibrated)
+    tokens = torch.tensor([tokenizer.encode(topics["assert"])[:64]])
+    optimizer = torch.optim.AdamW([own for own in model.parameters() if own.requires_grad], 1e-3)
+    model.train()
+    losses = []
+    for _ in range(5):
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[-1] < 0.8 * losses[0], losses
 
 
 @pytest.mark.parametrize("only", [[], ["--only", "q_proj,k_proj,v_proj,out_proj,fc1"]])

@@ -2,16 +2,17 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use bnb::convert::QuantizeOptions;
+use anyhow::{Result, ensure};
+use bnb::convert::{QuantizeOptions, Report};
 use bnb_llm::Error;
-use bnb_llm::calibrate::{CalibrateOptions, Phase};
+use bnb_llm::calibrate::{BITS, CalibrateOptions, Phase};
 use clap::builder::RangedU64ValueParser;
+use serde_json::{Value, json};
 
 use super::conversion;
 use crate::language_model::advise;
 use crate::options::Shared;
-use crate::progress;
+use crate::{output, progress};
 
 /// The flags that steer a calibration. The flag that starts one is in the group `calibration`.
 #[derive(clap::Args)]
@@ -19,24 +20,43 @@ pub struct CalibrationArgs {
     /// Calibrate on this text, or these records, as well as on what the model writes
     #[arg(long, value_name = "FILE", requires = "calibration")]
     calibration_data: Option<PathBuf>,
-    /// How many tokens the model writes, and the most to take from --calibration-data [default: 12288]
+    /// How many tokens the model writes, and the most to take from --calibration-data [default: 12288 to 32768]
     #[arg(long, value_name = "N", requires = "calibration")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(256..=1 << 22))]
     calibration_tokens: Option<usize>,
+    /// The most bits for each weight, within which calibration chooses the layout [default: 4.5]
+    #[arg(long, value_name = "X", requires = "calibration", value_parser = parse_bits)]
+    bits: Option<f64>,
     /// Decides the calibration text [default: 0]
     #[arg(long, value_name = "S", requires = "calibration")]
     seed: Option<u64>,
 }
 
+fn parse_bits(text: &str) -> Result<f64> {
+    let bits = text.parse()?;
+    let (least, most) = BITS.into_inner();
+    ensure!(BITS.contains(&bits), "expected a number from {least} to {most}");
+    Ok(bits)
+}
+
 impl CalibrationArgs {
     pub fn is_given(&self) -> bool {
-        self.calibration_data.is_some() || self.calibration_tokens.is_some() || self.seed.is_some()
+        let Self { calibration_data, calibration_tokens, bits, seed } = self;
+        calibration_data.is_some()
+            || calibration_tokens.is_some()
+            || bits.is_some()
+            || seed.is_some()
+    }
+
+    pub fn has_bits(&self) -> bool {
+        self.bits.is_some()
     }
 
     pub fn options(&self, quantize: QuantizeOptions, shared: &Shared) -> CalibrateOptions {
         let mut options = CalibrateOptions::new(quantize);
         options.data.clone_from(&self.calibration_data);
-        options.tokens = self.calibration_tokens.unwrap_or(options.tokens);
+        options.tokens = self.calibration_tokens;
+        options.bits = self.bits.or(options.bits);
         options.seed = self.seed.unwrap_or(options.seed);
         options.precision = shared.precision();
         options
@@ -53,6 +73,7 @@ pub fn run<T>(
         let (_, bar) = current.get_or_insert_with(|| {
             let bar = match phase {
                 Phase::Sampling => progress::steps("Sampling", total as u64),
+                Phase::Measuring => progress::steps("Measuring", total as u64),
                 Phase::Calibrating => progress::steps("Calibrating", total as u64),
                 _ => progress::bytes("Writing", total as u64),
             };
@@ -63,5 +84,26 @@ pub fn run<T>(
     result.map_err(|error| match error {
         Error::Checkpoint(error) => conversion::advise(error),
         error => advise("lower --calibration-tokens")(error),
+    })
+}
+
+/// Says which layout was written.
+pub fn print_layout(report: &Report) -> Result<()> {
+    let Some(layout) = report.layout() else { return Ok(()) };
+    output::line(format_args!("Layout: {layout}"))?;
+    if layout.in_float.is_empty() {
+        return Ok(());
+    }
+    output::line(format_args!("In float: {}", layout.in_float.join(", ")))
+}
+
+/// The same as JSON, which is null unless there are tensors in 4 bits.
+pub fn layout_json(report: &Report) -> Value {
+    let Some(layout) = report.layout() else { return Value::Null };
+    json!({
+        "bits": layout.bits,
+        "double_quant": layout.double_quant,
+        "block_sizes": layout.block_sizes,
+        "in_float": layout.in_float,
     })
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use bnb::checkpoint::Checkpoint;
-use bnb::convert::{self, FineTune, MergeOptions, QuantizeOptions, Report};
+use bnb::convert::{self, FineTune, Layout, MergeOptions, QuantizeOptions, Report};
 use bnb::{DType, Device, Quantization};
 use bnb_llm::calibrate::{self, Kept, Kl};
 use serde_json::json;
@@ -15,6 +15,9 @@ use super::dequantize::FloatName;
 use crate::model::{self, Source};
 use crate::options::{Format, LoadName, QuantName, Shared, WrongUsage};
 use crate::output;
+
+pub(super) const KEEPS_ITS_LAYOUT: WrongUsage =
+    WrongUsage("--bits needs a float model; a quantized one keeps its layout");
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("format").args(["quant", "requantize"]).multiple(true))]
@@ -73,6 +76,7 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         !((args.trained_in_float || args.experts) && stored.is_some()),
         WrongUsage("--trained-in-float and --experts need a float model")
     );
+    ensure!(!(args.calibration.has_bits() && stored.is_some()), KEEPS_ITS_LAYOUT);
     let fine_tune = model::fine_tune(&opened, asked, written)?;
     let fine_tune = fine_tune.ok_or_else(|| {
         anyhow!(WrongUsage("MODEL is no adapter, so give an ADAPTER and then OUT"))
@@ -83,7 +87,10 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
             (write_floats(input, fine_tune, args.dtype.dtype(), out, &args.output, &device)?, None)
         }
         Some(written) => {
-            let mut options = QuantizeOptions::new(like(written, stored));
+            let mut options = QuantizeOptions::new(written);
+            if stored.is_some() {
+                keep_layout(&mut options, input);
+            }
             options.output = args.output.options();
             options.experts = args.experts;
             let options = args.calibration.options(options, shared);
@@ -106,7 +113,9 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
             "warnings": warnings,
         });
         if let Some(Kept { share, kl, .. }) = kept {
-            (object["kept"], object["kl"]) = (share.into(), kl.map(|kl| kl.after).into());
+            object["kept"] = share.into();
+            object["kl"] = kl.map(|kl| kl.after).into();
+            object["layout"] = calibration::layout_json(&report);
         }
         return output::json(&object);
     }
@@ -122,20 +131,20 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         "Merged {merged} layers, and wrote {bytes} to {out}, which keeps {:.0}% of the adapter's change",
         100.0 * share
     ))?;
+    calibration::print_layout(&report)?;
     let Some(Kl { before, after, .. }) = kl else { return Ok(()) };
     output::line(format_args!(
         "KL divergence from the fine-tuned model, on held-out samples: {before:.4} without the adapter, {after:.4} as written"
     ))
 }
 
-/// Other blocks than the `stored` ones would round every weight a second time.
-pub(super) fn like(written: Quantization, stored: Option<Quantization>) -> Quantization {
-    match (written, stored) {
-        (Quantization::FourBit(own), Some(Quantization::FourBit(stored))) => {
-            Quantization::FourBit(own.with_block_size(stored.block_size))
-        }
-        (Quantization::Int8(_), Some(stored @ Quantization::Int8(_))) => stored,
-        _ => written,
+/// Has `options` keep the layout of `input`, or its threshold in int8.
+pub(super) fn keep_layout(options: &mut QuantizeOptions, input: &Checkpoint) {
+    options.layout = Layout::of(input);
+    if let (Quantization::Int8(_), Some(stored @ Quantization::Int8(_))) =
+        (options.quantization, input.quantization())
+    {
+        options.quantization = stored;
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use bnb::convert::{self, FloatReason, Outcome, QuantizeOptions, Report, TensorReport, Warning};
-use bnb::{BlockSize, ConfigInt8};
+use bnb::{BlockSize, ConfigInt8, Quantization};
 use bnb_llm::calibrate::{self, Kl};
 use serde_json::{Value, json};
 
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long)]
     double_quant: bool,
     /// Weights per scale of nf4 or fp4: a power of two from 32 to 4096 [default: 64]
-    #[arg(long, value_name = "N", value_parser = parse_block_size)]
+    #[arg(long, value_name = "N", value_parser = parse_block_size, conflicts_with = "bits")]
     block_size: Option<BlockSize>,
     /// The size from which int8 treats an activation as an outlier; 0 for never [default: 6]
     #[arg(long, value_name = "X", value_parser = parse_threshold)]
@@ -38,7 +38,7 @@ pub struct Args {
     /// Quantize the experts of a mixture too, which plain transformers cannot load
     #[arg(long)]
     experts: bool,
-    /// Choose nf4 or fp4 codes that keep the model's outputs near the float model's; needs no data
+    /// Choose a layout and nf4 or fp4 codes that keep the model's outputs near the float model's; needs no data
     #[arg(long, group = "calibration")]
     calibrate: bool,
     #[command(flatten)]
@@ -75,20 +75,26 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     options.only = args.only;
     options.experts = args.experts;
     options.output = args.output.options();
-    if let Some(stored) = input.quantization().filter(|_| fine_tune.is_some()) {
+    if input.quantization().is_some() && fine_tune.is_some() {
         let lists = [&options.skip, &options.include, &options.only];
         ensure!(
             !options.experts && lists.iter().all(|names| names.is_empty()),
             WrongUsage("the adapter's base is quantized, so its layers cannot be chosen again")
         );
-        if args.block_size.is_none() && args.threshold.is_none() {
-            options.quantization = merge::like(quantization, Some(stored));
-        }
+        ensure!(!args.calibration.has_bits(), merge::KEEPS_ITS_LAYOUT);
+    }
+    let is_open = args.block_size.is_none() && args.threshold.is_none();
+    let chooses_layout = args.calibrate && input.quantization().is_none();
+    if is_open && !chooses_layout {
+        merge::keep_layout(&mut options, input);
     }
 
     let out = &args.out;
     let (report, kl) = if args.calibrate {
-        let options = args.calibration.options(options, shared);
+        let mut options = args.calibration.options(options, shared);
+        if args.block_size.is_some() {
+            options.bits = None;
+        }
         calibration::run(|progress| match fine_tune {
             Some(fine_tune) => {
                 calibrate::requantize(input, fine_tune, out, &device, &options, progress)
@@ -109,7 +115,7 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let printed = if shared.json {
         output::json(&to_json(&report, kl))
     } else {
-        print(&report, kl.filter(|_| fine_tune.is_none()), out)
+        print(&report, args.calibrate, kl.filter(|_| fine_tune.is_none()), out)
     };
     // Last, where a long table cannot scroll them away, and even if nobody reads that table.
     for warning in &report.warnings {
@@ -130,6 +136,15 @@ fn verdict(tensor: &TensorReport) -> (&'static str, Option<String>, Option<f64>)
     }
 }
 
+fn block_size(tensor: &TensorReport) -> Option<usize> {
+    match tensor.outcome {
+        Outcome::Quantized { format: Quantization::FourBit(config), .. } => {
+            Some(config.block_size.get())
+        }
+        _ => None,
+    }
+}
+
 fn to_json(report: &Report, kl: Option<Kl>) -> Value {
     let describe = |tensor: &TensorReport| {
         let (outcome, reason, relative_error) = verdict(tensor);
@@ -140,6 +155,7 @@ fn to_json(report: &Report, kl: Option<Kl>) -> Value {
             "bytes_out": tensor.bytes_out,
             "outcome": outcome,
             "reason": reason,
+            "block_size": block_size(tensor),
             "relative_error": relative_error,
         })
     };
@@ -150,12 +166,14 @@ fn to_json(report: &Report, kl: Option<Kl>) -> Value {
         "warnings": Value::from_iter(report.warnings.iter().map(ToString::to_string)),
     });
     if let Some(kl) = kl {
-        (object["kl"], object["plain_kl"]) = (kl.after.into(), kl.before.into());
+        object["kl"] = kl.after.into();
+        object["plain_kl"] = kl.before.into();
+        object["layout"] = calibration::layout_json(report);
     }
     object
 }
 
-fn print(report: &Report, kl: Option<Kl>, out: &Path) -> Result<()> {
+fn print(report: &Report, is_calibrated: bool, kl: Option<Kl>, out: &Path) -> Result<()> {
     let is_vector = |tensor: &&TensorReport| {
         tensor.shape.len() < 2 && tensor.outcome == Outcome::Float(FloatReason::NotLinear)
     };
@@ -163,13 +181,16 @@ fn print(report: &Report, kl: Option<Kl>, out: &Path) -> Result<()> {
     let mut rows = Vec::new();
     for tensor in listed {
         let (outcome, reason, error) = verdict(tensor);
+        let blocks = block_size(tensor).filter(|_| is_calibrated);
+        let note = reason.map(|reason| format!("{outcome}: {reason}"));
+        let note = note.or(blocks.map(|size| format!("blocks of {size}")));
         rows.push([
             tensor.name.clone(),
             conversion::shape(&tensor.shape),
             output::bytes(tensor.bytes_in),
             output::bytes(tensor.bytes_out),
             error.map_or_else(String::new, |error| format!("{:.2}%", 100.0 * error)),
-            reason.map_or_else(String::new, |reason| format!("{outcome}: {reason}")),
+            note.unwrap_or_default(),
         ]);
     }
     if !vectors.is_empty() {
@@ -196,6 +217,9 @@ fn print(report: &Report, kl: Option<Kl>, out: &Path) -> Result<()> {
         output::bytes(report.bytes_out),
         out.display(),
     ))?;
+    if is_calibrated {
+        calibration::print_layout(report)?;
+    }
     let Some(Kl { before, after, .. }) = kl else { return Ok(()) };
     output::line(format_args!(
         "KL divergence from the float model, on held-out samples: {before:.4} plain, {after:.4} calibrated"

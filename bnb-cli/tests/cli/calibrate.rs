@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 use crate::finetune::{finetune, perplexity};
@@ -55,6 +55,47 @@ fn calibration_reports_its_gain_and_eval_confirms_it() {
     assert!(number(&against(out.path(), &float).json(), "kl") < number(&own, "kl"));
 }
 
+/// Each tensor's name, type and block size.
+fn formats(model: &Path) -> Vec<[Value; 3]> {
+    let report = bnb(["inspect"]).arg(model).json();
+    let format = |tensor: &Value| ["name", "quant", "block_size"].map(|key| tensor[key].clone());
+    report["tensors"].as_array().unwrap().iter().map(format).collect()
+}
+
+#[test]
+fn the_layout_is_printed_and_a_flag_can_name_it() {
+    let out = tempdir().unwrap();
+    let report = calibrate("llama", out.path()).args(["--bits", "7"]).json();
+    let layout = &report["layout"];
+    assert!((5.0..7.2).contains(&number(layout, "bits")), "{layout}");
+    let in_float = layout["in_float"][0].as_str().unwrap();
+    let text = calibrate("llama", out.path()).args(["--bits", "7"]).succeeds();
+    let is_listed = |line: &str| line.starts_with("In float: ") && line.contains(in_float);
+    assert!(text.lines().any(is_listed) && text.contains("blocks of 32"), "{text}");
+
+    let report = calibrate("llama", out.path()).args(["--block-size", "128"]).json();
+    assert_eq!(report["layout"]["block_sizes"], json!({"128": 14}));
+}
+
+#[test]
+fn every_way_to_merge_into_a_calibrated_model_keeps_its_layout() {
+    let home = tempdir().unwrap();
+    let [base, adapter, floats] = ["base", "adapter", "floats"].map(|name| home.path().join(name));
+    calibrate("llama", &base).args(["--bits", "7"]).succeeds();
+    let training = ["--data", "../LICENSE", "--context", "32", "--steps", "2", "--quant", "nf4"];
+    bnb(["finetune"]).args([&base, &adapter]).args(training).succeeds();
+    bnb(["merge"]).args([&adapter, &floats]).succeeds();
+
+    let requantize = ["merge", "--requantize=nf4", "--calibration-tokens=256"];
+    let quantize = ["quantize", "--quant", "nf4"];
+    for (command, input) in [(requantize, &adapter), (quantize, &adapter), (quantize, &floats)] {
+        let out = tempdir().unwrap();
+        bnb(command).arg(input).arg(out.path()).succeeds();
+        assert_eq!(formats(out.path()), formats(&base), "{command:?} {input:?}");
+    }
+    bnb(requantize).args([&adapter, &home.path().join("out")]).arg("--bits=5").exits(2);
+}
+
 #[test]
 fn what_cannot_be_calibrated_is_refused_and_leaves_nothing() {
     let (home, data) = (tempdir().unwrap(), tempdir().unwrap());
@@ -67,8 +108,11 @@ fn what_cannot_be_calibrated_is_refused_and_leaves_nothing() {
     assert!(calibrate("llama-nf4", &out).fails().contains("already quantized"));
     assert!(calibrate("../../../bnb/tests/fixtures/gpt2", &out).fails().contains("gpt2"));
     assert!(calibrate("llama", &home.path().join("out.GGUF")).fails().contains("Ollama"));
-    for flags in [["int8", "--calibrate"], ["nf4", "--seed=1"]] {
+    for flags in [["int8", "--calibrate"], ["nf4", "--seed=1"], ["nf4", "--bits=5"]] {
         bnb(["quantize", "--quant"]).args(flags).args([&tiny_model("llama"), &out]).exits(2);
+    }
+    for flags in [["--bits=4", "--seed=0"], ["--bits=5", "--block-size=64"]] {
+        calibrate("llama", &out).args(flags).exits(2);
     }
     assert_eq!(fs::read_dir(&home).unwrap().count(), 0);
 }

@@ -6,16 +6,15 @@
 use std::mem::take;
 
 use bnb::adapter::Adapter;
-use bnb::convert::{Conversion, Warning};
-use bnb::family::Module;
+use bnb::convert::{Conversion, Layout, Warning};
 use bnb::{Config4bit, Parts4bit, Queue, Tensor};
-use bnb_core::Random;
 
+use super::gradients::SavedGradients;
 use super::moments::{Aim, Moments};
 use super::streams::{Pack, Stream};
 use crate::Result;
-use crate::matrix::{add_product, copy, median, scale_rows, squared_rows};
-use crate::model::{DecoderLayer, Loader, Model, Part, Pass, Projection, Projections, Sublayer};
+use crate::matrix::{add_product, median, scale_rows, squared_rows};
+use crate::model::{DecoderLayer, Loader, Model, Pass, Projection, Projections, Sublayer};
 
 /// The most that a row of the stream counts for, in medians of the squared size.
 const MAX_ROW_SQUARE: f32 = 100.0;
@@ -23,6 +22,8 @@ const MAX_ROW_SQUARE: f32 = 100.0;
 pub struct BlockJob<'a> {
     pub conversion: &'a Conversion<'a>,
     pub config: Config4bit,
+    pub layout: &'a Layout,
+    pub gradients: SavedGradients<'a>,
     /// The model without its blocks.
     pub ends: &'a Model,
     pub queue: &'a mut Queue,
@@ -31,7 +32,6 @@ pub struct BlockJob<'a> {
     /// Loads the student, with the linear layers that are done.
     pub student: Loader<'a>,
     pub adapter: Option<&'a Adapter>,
-    pub random: Random,
     /// The codes and scales so far, by the name of their tensor.
     pub chosen: Vec<(String, Parts4bit)>,
     pub warnings: &'a mut Vec<Warning>,
@@ -107,46 +107,29 @@ impl BlockJob<'_> {
         let projection = projections.input;
         let width = projection.inputs();
         let mut moments = Moments::new(self.queue, width, Some((Aim::Inputs, width)))?;
-        // In a mixer, one token's error reaches others, so some rows and outputs matter far more.
-        let is_probed = step == Step::Mixer;
-        let mut sensitivities = Vec::new();
-        if is_probed {
-            for part in &projection.parts {
-                sensitivities.push(Moments::new(self.queue, part.module.outputs, None)?);
-            }
-        }
+        let mut output_moments = self.output_moments(projection, step == Step::FeedForward)?;
 
         let mut goals = Vec::new();
         for pack in packs {
             let pass = &mut pack.pass(self.ends, self.queue, teacher, &pack.teacher)?;
-            pass.is_training = is_probed;
+            pass.is_training = true;
             let teacher_input = teacher.before.forward(pass.queue, &pack.teacher.rows)?;
             let student_input = teacher.before.forward(pass.queue, &pack.student.rows)?;
             let inner = teacher.body.begin(pass, &teacher_input, None)?;
             let (update, tape) = teacher.body.finish(pass, inner)?;
 
-            let mut row_weights = None;
-            if is_probed {
-                // The moments of the gradient for random signs are the Gauss-Newton matrix of the
-                // update's squared error. They need no pass through later blocks.
-                let signs = random_signs(pass.queue, &mut self.random, update.shape())?;
-                let gradient = teacher.body.projected_gradient(pass, &signs, tape)?;
-                row_weights =
-                    Some(weigh(pass.queue, &gradient, &projection.parts, &mut sensitivities)?);
-            }
-            moments.add(
-                pass.queue,
-                &student_input,
-                Some(&teacher_input),
-                row_weights.as_deref(),
-            )?;
+            let grad_update =
+                pack.gradient(pass.queue, self.gradients, &projections.output.name())?;
+            let gradient = teacher.body.projected_gradient(pass, &grad_update, tape)?;
+            let weights = output_moments.add(pass.queue, &gradient)?;
+            moments.add(pass.queue, &student_input, Some(&teacher_input), Some(&weights))?;
 
             let next_stream = add(pass.queue, teacher, &pack.teacher.rows, &update)?;
             let outputs = wanted_outputs(pass.queue, teacher, projections.output, update, pack)?;
             goals.push(Goal { outputs, weights: stream_weights(pass.queue, &next_stream)? });
             pack.teacher = Stream { rows: next_stream, lent_pages: take(&mut pass.lent_pages) };
         }
-        self.quantize(&modules(projection), moments, sensitivities)?;
+        self.quantize(projection, moments, output_moments)?;
         Ok(goals)
     }
 
@@ -160,23 +143,25 @@ impl BlockJob<'_> {
         let projection = step.projections(self.teacher).output;
         let aims = (Aim::Outputs, self.ends.decoder().hidden_size);
         let mut moments = Moments::new(self.queue, projection.inputs(), Some(aims))?;
+        let mut output_moments = self.output_moments(projection, false)?;
         let student = self.load_student()?;
         let mut inner_rows = Vec::new();
         for (pack, goal) in packs.iter_mut().zip(goals) {
             let pass = &mut pack.pass(self.ends, self.queue, step.of(&student), &pack.student)?;
             let rows = inner_rows_of(pass, step.of(&student), &pack.student.rows)?;
-            moments.add(pass.queue, &rows, Some(&goal.outputs), Some(&goal.weights))?;
+            let gradient = pack.gradient(pass.queue, self.gradients, &projection.name())?;
+            let mut weights = output_moments.add(pass.queue, &gradient)?;
+            for (weight, in_stream) in weights.iter_mut().zip(goal.weights) {
+                *weight *= in_stream;
+            }
+            moments.add(pass.queue, &rows, Some(&goal.outputs), Some(&weights))?;
             inner_rows.push(rows);
             pack.student.lent_pages = take(&mut pass.lent_pages);
         }
         drop(student);
-        self.quantize(&modules(projection), moments, Vec::new())?;
+        self.quantize(projection, moments, output_moments)?;
         Ok(inner_rows)
     }
-}
-
-pub fn modules(projection: &Projection) -> Vec<&Module> {
-    projection.parts.iter().map(|part| &part.module).collect()
 }
 
 /// What a sublayer's output projection reads.
@@ -194,37 +179,6 @@ pub fn add(
 ) -> Result<Tensor> {
     let no_norm = sublayer.after.identity();
     Ok(sublayer.add(queue, stream, update, &no_norm, bnb::DType::F32)?.stream)
-}
-
-fn random_signs(queue: &Queue, random: &mut Random, shape: [usize; 2]) -> Result<Tensor> {
-    let sign = |_| if random.bits() & 1 == 0 { 1.0 } else { -1.0 };
-    let signs: Vec<f32> = (0..shape.iter().product()).map(sign).collect();
-    Ok(queue.upload_tensor(&signs, shape)?)
-}
-
-/// Adds each part's gradient to its `sensitivities`, and returns what each row's input should count.
-///
-/// A token that many others attend to thus counts for many.
-fn weigh(
-    queue: &mut Queue,
-    gradient: &Tensor,
-    parts: &[Part],
-    sensitivities: &mut [Moments],
-) -> Result<Vec<f32>> {
-    let mut weights = vec![0.0; gradient.rows()];
-    for (part, moments) in parts.iter().zip(sensitivities) {
-        let own = copy(queue, gradient.matrix().with_columns(part.columns.clone()))?;
-        let squares = squared_rows(queue, &own)?;
-        let typical = median(squares.iter().copied()).max(f32::MIN_POSITIVE);
-        // Half of a row's size goes to its input, and half stays with its gradient.
-        let sizes = squares.iter().map(|square| (square / typical).clamp(0.1, 1e6).sqrt());
-        for (weight, size) in weights.iter_mut().zip(sizes.clone()) {
-            *weight += size;
-        }
-        let own_weights: Vec<_> = sizes.map(f32::recip).collect();
-        moments.add(queue, &own, None, Some(&own_weights))?;
-    }
-    Ok(weights)
 }
 
 /// What the student's `output` projection should write, before its bias.

@@ -6,8 +6,7 @@ use bnb_core::format::NESTED_BLOCK;
 /// The size of a lookup table from -1 to 1. Looking a value up is several times as fast as
 /// comparing it with the 16 entries.
 const SLOTS: usize = 2048;
-/// Candidates for a scale, as shares of the block's largest magnitude. Each is tried with both signs,
-/// since readers simply multiply by the scale and NF4's table is not symmetric.
+/// Candidates for a scale, as shares of the block's largest magnitude. Each is tried with both signs.
 const SHARES: [f32; 5] = [1.0, 0.96, 0.92, 0.88, 0.84];
 
 /// The 16 entries of NF4 or FP4, with a fast way to find the nearest.
@@ -15,6 +14,8 @@ pub struct Grid {
     entries: [f32; 16],
     /// The code of the entry that is nearest to the middle of each slot.
     slot_codes: [u8; SLOTS],
+    /// And that entry.
+    slot_entries: [f32; SLOTS],
     zero_code: u8,
 }
 
@@ -24,15 +25,22 @@ impl Grid {
             let middle = (2 * slot + 1) as f32 / SLOTS as f32 - 1.0;
             quant_type.encode(middle)
         });
-        Self { entries: *quant_type.table(), slot_codes, zero_code: quant_type.encode(0.0) }
+        let entries = *quant_type.table();
+        let slot_entries = slot_codes.map(|code: u8| entries[usize::from(code)]);
+        Self { entries, slot_codes, slot_entries, zero_code: quant_type.encode(0.0) }
     }
 
     /// The code for a value that has been divided by its scale.
     #[inline]
     fn code(&self, normalized: f32) -> u8 {
-        const HALF: f32 = (SLOTS / 2) as f32;
-        let slot = (normalized * HALF + HALF) as i32;
-        self.slot_codes[slot.clamp(0, SLOTS as i32 - 1) as usize]
+        self.slot_codes[slot(normalized) as usize]
+    }
+
+    /// The entries that are nearest to values that have been divided by their scales.
+    #[inline]
+    pub fn nearest_entries<const N: usize>(&self, normalized: [f32; N]) -> [f32; N] {
+        let slots = normalized.map(slot);
+        slots.map(|slot| self.slot_entries[slot as usize])
     }
 
     /// What `code` decodes to under a scale of 1.
@@ -77,6 +85,16 @@ impl Grid {
         }
         best_scale
     }
+}
+
+/// The slot that holds a value, or the nearer of the outermost two.
+#[inline]
+fn slot(normalized: f32) -> u32 {
+    const HALF: f32 = (SLOTS / 2) as f32;
+    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. A cast would not vectorize.
+    const ROUNDER: f32 = 12_582_912.0;
+    let middle = (normalized * HALF + (HALF - 0.5)).clamp(0.0, (SLOTS - 1) as f32);
+    (middle + ROUNDER).to_bits() % SLOTS as u32
 }
 
 pub fn largest_magnitude(values: &[f32]) -> f32 {

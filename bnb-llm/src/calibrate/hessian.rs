@@ -23,7 +23,7 @@ pub struct Hessian {
     pub matrix: Tensor,
     /// What was added to the diagonal.
     pub damping: Vec<f32>,
-    /// The indices, sorted by rising diagonal entry. Rounding takes the last first.
+    /// The indices, sorted by rising diagonal entry as far as blocks allow. Rounding takes the last first.
     pub order: Vec<usize>,
     /// `L`, where `L * L^T` is `H` in that order. What is above the tiles is unspecified.
     lower: Tensor,
@@ -44,12 +44,13 @@ pub type Unusable = &'static str;
 
 impl Hessian {
     /// Reads the lower triangle of `gram`, and adds at least `damping` times the diagonal's median
-    /// to the diagonal.
+    /// to the diagonal. Each `block` of columns stays together in the order.
     pub fn new(
         queue: &mut Queue,
         gram: Tensor,
         damping: f32,
         tile_size: usize,
+        block: usize,
     ) -> Result<std::result::Result<Self, Unusable>> {
         let len = gram.rows();
         let mut values = queue.download::<f32>(&gram)?;
@@ -63,8 +64,7 @@ impl Hessian {
             return Ok(Err("it got no input but zeros"));
         }
         let typical = median(diagonal.iter().copied().filter(|&value| value > 0.0));
-        let mut order = Vec::from_iter(0..len);
-        order.sort_by(|&a, &b| diagonal[a].total_cmp(&diagonal[b]));
+        let order = rising_order(&diagonal, block);
 
         for boost in DAMPING_BOOSTS {
             let damping_of = |entry: &f32| boost * (damping * typical + OWN_DAMPING * entry);
@@ -82,6 +82,19 @@ impl Hessian {
 
     pub fn len(&self) -> usize {
         self.order.len()
+    }
+
+    /// What a unit of squared error in each column costs, once later columns have made up for it.
+    pub fn importance(&self) -> Vec<f32> {
+        let mut importance = vec![0.0; self.len()];
+        for tile in &self.tiles {
+            let columns = &self.order[tile.places.clone()];
+            let diagonal = tile.lower.iter().step_by(columns.len() + 1);
+            for (&column, entry) in columns.iter().zip(diagonal) {
+                importance[column] = entry * entry;
+            }
+        }
+        importance
     }
 
     /// The part of `L` under a tile.
@@ -149,6 +162,18 @@ impl Substitution<'_> {
         let solved = product(queue, residual.matrix(), self.inverse)?;
         assign(queue, solved.matrix(), solution.matrix_mut().with_columns(self.unknown))
     }
+}
+
+/// The indices of `diagonal`: its blocks by their rising sums, and each block by its rising entries.
+fn rising_order(diagonal: &[f32], block: usize) -> Vec<usize> {
+    let sums: Vec<f32> = diagonal.chunks(block).map(|entries| entries.iter().sum()).collect();
+    let mut order = Vec::from_iter(0..diagonal.len());
+    order.sort_by(|&a, &b| {
+        let by_block =
+            sums[a / block].total_cmp(&sums[b / block]).then((a / block).cmp(&(b / block)));
+        by_block.then(diagonal[a].total_cmp(&diagonal[b]))
+    });
+    order
 }
 
 /// Makes a square matrix symmetric. It takes a few rows at a time, which stay in the CPU's cache.
@@ -234,7 +259,7 @@ mod tests {
             (0..20 * 75).map(|i| (random.uniform() as f32 - 0.5) * (1 + i % 75) as f32).collect();
         let x = queue.upload_tensor(&values, [20, 75]).unwrap();
         let gram = product(&mut queue, x.matrix().transpose(), x.matrix()).unwrap();
-        let hessian = Hessian::new(&mut queue, gram, 0.1, 16).unwrap().unwrap();
+        let hessian = Hessian::new(&mut queue, gram, 0.1, 16, 1).unwrap().unwrap();
         let rows = product(&mut queue, x.matrix(), hessian.matrix.matrix()).unwrap();
         let mut rows = queue.download(&rows).unwrap();
         hessian.solve(&mut queue, &mut rows).unwrap();
@@ -251,7 +276,7 @@ mod tests {
         ] {
             let gram = queue.upload_tensor(&gram, [2, 2]).unwrap();
             assert!(
-                Hessian::new(&mut queue, gram, 0.1, 16).unwrap().err().unwrap().contains(cause)
+                Hessian::new(&mut queue, gram, 0.1, 16, 1).unwrap().err().unwrap().contains(cause)
             );
         }
     }

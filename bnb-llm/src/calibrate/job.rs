@@ -4,15 +4,18 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bnb::adapter::Adapter;
 use bnb::checkpoint::Checkpoint;
-use bnb::convert::{ChosenCodes, Companions, Conversion, FineTune, Warning, Work};
+use bnb::convert::{ChosenCodes, Companions, Conversion, FineTune, Layout, Warning, Work};
 use bnb::family::Decoder;
-use bnb::{Config4bit, Device, FloatTensor, QuantType, Quantization, Queue, Weight};
-use bnb_core::Random;
+use bnb::{Config4bit, Device, FloatTensor, Precision, QuantType, Quantization, Queue, Weight};
 
 use super::block::BlockJob;
+use super::gradients::SavedGradients;
+use super::groups::groups;
+use super::layout::{self, Chooser};
 use super::samples::{self, LENGTH, Samples};
-use super::streams::{Streams, Trio};
-use super::{CalibrateOptions, Kl, Phase};
+use super::streams::{Streams, Trio, packs_of};
+use super::survey::survey;
+use super::{BITS, CalibrateOptions, Kl, Phase};
 use crate::model::{DecoderLayer, Loader, describe_stored};
 use crate::text::{Chat, Tokenizer};
 use crate::train::Data;
@@ -37,12 +40,19 @@ pub struct Calibrated {
     pub warnings: Vec<Warning>,
 }
 
+/// What is settled before the first block. The survey's gradients are on disk by then.
+struct Plan {
+    samples: Samples,
+    layout: Layout,
+}
+
 /// What the blocks of one run share.
 struct Run<'a> {
     /// The model without its blocks.
     ends: &'a Model,
     queue: Queue,
     streams: Streams,
+    layout: Layout,
     work: Work,
     warnings: Vec<Warning>,
 }
@@ -50,8 +60,11 @@ struct Run<'a> {
 impl Job<'_> {
     pub fn run(&self, progress: &mut dyn FnMut(Phase, usize, usize)) -> Result<Calibrated> {
         let Self { input, device, options, .. } = *self;
-        if !(LENGTH..=MAX_TOKENS).contains(&options.tokens) {
+        if !(LENGTH..=MAX_TOKENS).contains(&self.tokens()) {
             return Err(Error::Argument("calibration takes from 256 to 4194304 tokens"));
+        }
+        if options.bits.is_some_and(|bits| !BITS.contains(&bits)) {
+            return Err(Error::Argument("calibration takes from 4.13 to 8 bits for each weight"));
         }
         let decoder = describe_stored(input)?;
         let files = Companions::new(input.dir(), self.adapter())?;
@@ -61,17 +74,15 @@ impl Job<'_> {
         chat.now =
             chrono::DateTime::from_timestamp(1_750_000_000, 0).unwrap_or_default().fixed_offset();
         let users_text = self.users_text(&decoder, &tokenizer, &chat)?;
-        let tokens = options.tokens + users_text.iter().map(Vec::len).sum::<usize>();
+        let tokens = self.tokens() + users_text.iter().map(Vec::len).sum::<usize>();
         let bytes = working_bytes(&decoder, tokens);
         memory::claim(device, bytes, || format!("calibrating on {tokens} tokens"), || Ok(()))?;
 
         let work = self.conversion.work(&self.settings(&users_text, &chat))?;
-        let mut report_sampling = |done, total| progress(Phase::Sampling, done, total);
-        let mut samples = match Samples::load(&work) {
-            Some(samples) => samples,
-            None => self.sample(tokenizer, chat, &work, &mut report_sampling)?,
+        let Plan { samples, layout } = match Plan::load(&decoder, &work, &users_text) {
+            Some(plan) => plan,
+            None => self.plan(&self.plain_model(tokenizer, chat)?, users_text, &work, progress)?,
         };
-        samples.taught.extend(users_text);
         let ends =
             Model::load_ends(&Loader::new(input, &decoder, device, None), options.precision)?;
         for tokens in samples.taught.iter().chain(&samples.held_out) {
@@ -81,12 +92,66 @@ impl Job<'_> {
         let mut queue = device.queue();
         queue.reserve(bytes)?;
         let streams = Streams::new(&ends, &mut queue, &samples)?;
-        let mut run = Run { ends: &ends, queue, streams, work, warnings: Vec::new() };
+        let mut run = Run { ends: &ends, queue, streams, layout, work, warnings: Vec::new() };
         self.quantize_blocks(&mut run, progress)?;
         let kl = self.measure(&mut run)?;
         let lost = || Error::Data("the finished blocks were removed while calibration ran".into());
-        let codes = run.work.codes(decoder.layers.len()).ok_or_else(lost)?;
+        let mut codes = run.work.codes(decoder.layers.len()).ok_or_else(lost)?;
+        codes.layout = Some(run.layout);
         Ok(Calibrated { codes, kl, warnings: run.warnings })
+    }
+
+    /// Has the plainly quantized `llm` write the samples, surveys them, and chooses the layout.
+    fn plan(
+        &self,
+        llm: &LanguageModel,
+        users_text: Vec<Vec<u32>>,
+        work: &Work,
+        progress: &mut dyn FnMut(Phase, usize, usize),
+    ) -> Result<Plan> {
+        let seed = self.options.seed;
+        let chooser = self.chooser(&llm.model)?;
+        let mut samples = match Samples::load(work) {
+            Some(samples) => samples,
+            None => Samples::write(llm, self.tokens(), seed, &mut |done, total| {
+                progress(Phase::Sampling, done, total);
+            })?,
+        };
+        samples.save(work)?;
+        samples.taught.extend(users_text);
+        for tokens in &samples.taught {
+            llm.model.check_tokens(tokens)?;
+        }
+
+        let mut report = |done, total| progress(Phase::Measuring, done, total);
+        let sensitivities = survey(llm, &samples.taught, seed, SavedGradients(work), &mut report)?;
+        let layout = match chooser {
+            Some(chooser) => {
+                chooser.choose(&mut self.device.queue(), self.conversion, sensitivities)?
+            }
+            None => {
+                // The conversion has left in float what it may of the options' layout.
+                let mut layout = self.options.quantize.layout.clone();
+                layout.in_float.clear();
+                layout
+            }
+        };
+        layout::save(&layout, work)?;
+        Ok(Plan { samples, layout })
+    }
+
+    /// What chooses the layout, unless the options or a quantized input have settled it.
+    fn chooser(&self, model: &Model) -> Result<Option<Chooser<'_>>> {
+        let is_float = self.input.quantization().is_none();
+        let Some(bits) = self.options.bits.filter(|_| is_float) else { return Ok(None) };
+        let least_block = match self.trained_over() {
+            Some(Quantization::FourBit(trained)) if super::knob!("KEEPB", 1.0) > 0.0 => {
+                trained.block_size.get()
+            }
+            _ => 0,
+        };
+        let groups = groups(model, self.conversion);
+        Chooser::new(self.input, groups, bits, self.config.double_quant, least_block).map(Some)
     }
 
     /// Sequences from the user's data, if there is any.
@@ -96,10 +161,16 @@ impl Job<'_> {
         tokenizer: &Tokenizer,
         chat: &Chat,
     ) -> Result<Vec<Vec<u32>>> {
-        let CalibrateOptions { data, tokens, seed, .. } = self.options;
-        let Some(path) = data else { return Ok(Vec::new()) };
+        let Some(path) = &self.options.data else { return Ok(Vec::new()) };
         let length = LENGTH.min(decoder.context_length);
-        samples::choose(Data::read(path)?, tokenizer, chat, length, *tokens, *seed)
+        samples::choose(
+            Data::read(path)?,
+            tokenizer,
+            chat,
+            length,
+            self.tokens(),
+            self.options.seed,
+        )
     }
 
     /// Quantizes the blocks that no earlier run has finished, and saves the work after each.
@@ -132,7 +203,9 @@ impl Job<'_> {
         if self.conversion.quantizes(head) {
             run.warnings.push(Warning::uncalibrated(head, "it is outside the blocks"));
             let mut loader = Loader::new(self.input, run.ends.decoder(), self.device, None);
-            loader.replaced.insert(head.into(), self.plain(head)?);
+            loader
+                .replaced
+                .insert(head.into(), self.plain(head, run.layout.config(head, self.config))?);
             written = Model::load_ends(&loader, self.options.precision)?;
         }
         let baseline = if self.fine_tune.is_some() { run.ends } else { &written };
@@ -142,14 +215,23 @@ impl Job<'_> {
 
     /// All that the result depends on, beside the input and the format.
     fn settings(&self, users_text: &[Vec<u32>], chat: &Chat) -> String {
-        let CalibrateOptions { tokens, seed, precision, .. } = self.options;
+        let CalibrateOptions { seed, precision, bits, .. } = self.options;
+        let tokens = self.tokens();
         let mut hasher = DefaultHasher::new();
         (users_text, chat.prompt(None, "").ok()).hash(&mut hasher);
         for (module, layer) in self.adapter().iter().flat_map(|adapter| &adapter.layers) {
             let values = [layer.a(), layer.b(), &[layer.scale()]].concat();
             (module, bytemuck::cast_slice::<_, u32>(&values)).hash(&mut hasher);
         }
-        format!("{tokens} {seed} {precision:?} {:?} {}", self.trained_over(), hasher.finish())
+        let trained_over = self.trained_over();
+        format!("{tokens} {seed} {precision:?} {bits:?} {trained_over:?} {}", hasher.finish())
+    }
+
+    /// How many tokens the model writes.
+    fn tokens(&self) -> usize {
+        let sizes =
+            self.input.tensors().iter().map(|tensor| tensor.shape.iter().product::<usize>());
+        self.options.tokens.unwrap_or_else(|| default_tokens(sizes.sum()))
     }
 
     fn trained_over(&self) -> Option<Quantization> {
@@ -164,21 +246,19 @@ impl Job<'_> {
         self.fine_tune.map(|fine_tune| fine_tune.adapter)
     }
 
-    /// Only the plainly quantized model need fit in memory, and it is faster.
-    fn sample(
-        &self,
-        tokenizer: Tokenizer,
-        chat: Chat,
-        work: &Work,
-        progress: &mut dyn FnMut(usize, usize),
-    ) -> Result<Samples> {
+    /// The model that writes and surveys. Quantized, it needs less memory and is faster.
+    fn plain_model(&self, tokenizer: Tokenizer, chat: Chat) -> Result<LanguageModel> {
         let is_float = self.input.tensors().iter().all(|tensor| tensor.quantization.is_none());
         let plain = Quantization::FourBit(Config4bit::new(QuantType::Nf4));
         let quantization = is_float.then(|| self.trained_over().unwrap_or(plain));
         let options = ModelOptions {
             quantization,
             float_experts: self.float_experts(),
-            precision: self.options.precision,
+            // Neither the samples nor the moments of a gradient need many digits.
+            precision: match self.options.precision {
+                Precision::Fast => Precision::Fastest,
+                asked => asked,
+            },
             fastest_answers: false,
             head: HeadFormat::Int8,
             repack: true,
@@ -188,14 +268,12 @@ impl Job<'_> {
         if let Some(adapter) = self.adapter() {
             llm.set_lora(adapter)?;
         }
-        let samples = Samples::write(&llm, self.options.tokens, self.options.seed, progress)?;
-        samples.save(work)?;
-        Ok(samples)
+        Ok(llm)
     }
 
     /// The tensor `name`, rounded without calibration.
-    fn plain(&self, name: &str) -> Result<Weight> {
-        let format = Quantization::FourBit(self.config);
+    fn plain(&self, name: &str, config: Config4bit) -> Result<Weight> {
+        let format = Quantization::FourBit(config);
         let tensor = self.input.tensor(name)?;
         if self.fine_tune.is_none() && !tensor.is_mxfp4() {
             return Ok(self.input.weight(name, self.device, Some(format))?);
@@ -226,13 +304,14 @@ impl Job<'_> {
         for tensor in tensors {
             let name = &tensor.name;
             let shape = &input.converted_shape(tensor);
-            if conversion.rewrites(name) {
+            let stays_in_float = !conversion.quantizes(name) || run.layout.in_float.contains(name);
+            if stays_in_float && conversion.rewrites(name) {
                 student.replaced.insert(name.clone(), self.tuned(name, shape)?);
             }
             if conversion.changes(name) {
                 teacher.replaced.insert(name.clone(), self.tuned(name, shape)?);
             } else if self.fine_tune.is_none() && conversion.quantizes(name) {
-                baseline.replaced.insert(name.clone(), self.plain(name)?);
+                baseline.replaced.insert(name.clone(), self.plain(name, config)?);
             }
         }
         let teacher = DecoderLayer::load(&teacher, index)?;
@@ -243,20 +322,41 @@ impl Job<'_> {
         let mut job = BlockJob {
             conversion,
             config,
+            layout: &run.layout,
+            gradients: SavedGradients(&run.work),
             ends: run.ends,
             queue: &mut run.queue,
             index,
             teacher: &teacher,
             student,
             adapter: self.adapter().or(merged_adapter.as_ref()),
-            random: Random::new(Random::new(self.options.seed).bits() ^ index as u64),
             chosen: Vec::new(),
             warnings: &mut run.warnings,
         };
         let student = job.run(&mut run.streams.taught)?;
-        run.work.save_codes(index, config, &job.chosen)?;
+        run.work.save_codes(index, &job.chosen)?;
         let blocks = Trio { teacher: &teacher, student: &student, baseline: &baseline };
         run.streams.advance_held_out(run.ends, &mut run.queue, &blocks)
+    }
+}
+
+impl Plan {
+    /// What an interrupted run saved, if it is all there.
+    fn load(decoder: &Decoder, work: &Work, users_text: &[Vec<u32>]) -> Option<Self> {
+        let mut samples = Samples::load(work)?;
+        samples.taught.extend_from_slice(users_text);
+        let packs = packs_of(decoder, &samples.taught).len();
+        let layout = layout::load(work)?;
+        SavedGradients(work).are_complete(packs).then_some(Self { samples, layout })
+    }
+}
+
+/// More text always helps a little, and a small model can afford it.
+fn default_tokens(parameters: usize) -> usize {
+    match parameters {
+        ..250_000_000 => 32_768,
+        250_000_000..750_000_000 => 24_576,
+        _ => 12_288,
     }
 }
 

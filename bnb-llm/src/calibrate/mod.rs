@@ -21,28 +21,47 @@
 //! in floats. Each finished block is saved beside the output, and the same call takes an interrupted
 //! run up from there.
 
+macro_rules! knob {
+    ($name:literal, $default:expr) => {{
+        static V: std::sync::LazyLock<f32> = std::sync::LazyLock::new(|| {
+            std::env::var($name).map_or($default, |v| v.parse().unwrap())
+        });
+        *V
+    }};
+}
+pub(crate) use knob;
+
 mod block;
+mod budget;
 mod experts;
+mod gradients;
 mod grid;
+mod groups;
 mod hessian;
 mod job;
+mod layout;
 mod moments;
+mod outputs;
 mod problem;
 mod projection;
 mod rounding;
 mod samples;
+mod search;
+mod sensitivity;
 mod streams;
+mod survey;
 
 use std::collections::HashSet;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use bnb::adapter::Adapter;
 use bnb::checkpoint::Checkpoint;
 use bnb::convert::{
-    ChosenCodes, Companions, Conversion, FineTune, QuantizeOptions, Report, Warning,
+    ChosenCodes, Companions, Conversion, FineTune, Layout, QuantizeOptions, Report, Warning,
 };
 use bnb::family::spellings;
-use bnb::{Device, Precision, Quantization};
+use bnb::{Config4bit, Device, Precision, Quantization};
 
 use self::job::{Calibrated, Job};
 use crate::model::{describe, describe_stored};
@@ -50,6 +69,10 @@ use crate::{Error, Result};
 
 /// Keeping less of an adapter than this earns a warning.
 const ENOUGH_KEPT: f64 = 0.7;
+/// The bits for each weight in plain NF4 or FP4: 4 for its code, and its share of a scale in `f32`.
+pub const PLAIN_BITS: f64 = 4.5;
+/// What [`CalibrateOptions::bits`] may be. Above that, int8 is smaller.
+pub const BITS: RangeInclusive<f64> = 4.13..=8.0;
 
 /// What to write, and what to calibrate on.
 #[derive(Clone, Debug)]
@@ -57,8 +80,15 @@ const ENOUGH_KEPT: f64 = 0.7;
 pub struct CalibrateOptions {
     /// The format, the layers and the output.
     pub quantize: QuantizeOptions,
-    /// How many tokens the model writes to calibrate on: 12,288 by default.
-    pub tokens: usize,
+    /// The most bits for each weight, within which calibration chooses the
+    /// [layout](bnb::convert::Layout). With none, the layout is that of `quantize`.
+    ///
+    /// By default it is [`PLAIN_BITS`], unless `quantize` has nested scales or blocks of its own. A
+    /// model that is quantized already keeps its layout.
+    pub bits: Option<f64>,
+    /// How many tokens the model writes to calibrate on. By default that goes by its size: from
+    /// 32,768 for the smallest models to 12,288 for those with 750 million parameters or more.
+    pub tokens: Option<usize>,
     /// A file that [`Data`](crate::train::Data) reads. Up to as many tokens again come from it.
     pub data: Option<PathBuf>,
     /// 0 by default.
@@ -70,7 +100,11 @@ pub struct CalibrateOptions {
 impl CalibrateOptions {
     /// Calibrates on the model's own text alone.
     pub fn new(quantize: QuantizeOptions) -> Self {
-        Self { quantize, tokens: 12_288, data: None, seed: 0, precision: Precision::Fast }
+        let is_plain = |config: Config4bit| config == Config4bit::new(config.quant_type);
+        let is_open = matches!(quantize.quantization, Quantization::FourBit(own) if is_plain(own))
+            && quantize.layout == Layout::default();
+        let bits = is_open.then_some(PLAIN_BITS);
+        Self { quantize, bits, tokens: None, data: None, seed: 0, precision: Precision::Fast }
     }
 }
 
@@ -80,6 +114,8 @@ impl CalibrateOptions {
 pub enum Phase {
     /// The model writes its text.
     Sampling,
+    /// The text goes forward and backward through the model, to find where errors cost most.
+    Measuring,
     /// Blocks are quantized.
     Calibrating,
     /// The checkpoint is written.
@@ -124,7 +160,8 @@ pub fn quantize(
     let conversion = Conversion::begin(input, None, output.as_ref(), device, &options.quantize)?;
     let job = Job { input, conversion: &conversion, device, config, options, fine_tune: None };
     let Calibrated { codes, mut kl, mut warnings } = job.run(&mut progress)?;
-    let is_better = kl.after <= kl.before;
+    let plain_is_too_large = options.bits.is_some_and(|bits| bits < PLAIN_BITS);
+    let is_better = kl.after <= kl.before || plain_is_too_large;
     if !is_better {
         let reason =
             format!("on held-out text, calibration raised the divergence to {:.4}", kl.after);

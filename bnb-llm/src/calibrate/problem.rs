@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use bnb::{Queue, Tensor};
+use bnb::{BlockSize, Queue, Tensor};
 
 use super::hessian::{Hessian, Unusable};
 use super::moments::{Aim, Moments};
+use super::outputs::Band;
 use super::rounding::{Codes, PANEL};
 use crate::Result;
 use crate::matrix::{assign, copy, pieces, product, rows_of, rows_of_mut, zeros};
@@ -13,17 +14,28 @@ use crate::matrix::{assign, copy, pieces, product, rows_of, rows_of_mut, zeros};
 /// The most rows of weights that are worked on together, which bounds the memory.
 const SLAB: usize = 768;
 /// Added to the Hessian's diagonal, in its medians. Less fits the samples better and other text worse.
-const DAMPING: f32 = 0.2;
+const DAMPING: f32 = 0.8;
 /// More damping, times the layer's inputs over the rows that it has read, since few rows give
 /// correlations that cannot be trusted.
-const DAMPING_FOR_FEW_ROWS: f32 = 2.0;
+const DAMPING_FOR_FEW_ROWS: f32 = 4.0;
 /// How far weights move towards the least-squares ones. All the way fits the samples' noise.
-const CORRECTION: f32 = 0.5;
+const CORRECTION: f32 = 0.7;
 
 /// The Hessian of layers that share their input, and what they aim at.
 pub struct Problem {
     pub hessian: Hessian,
     least_squares: Option<LeastSquares>,
+}
+
+/// One of the matrices that a [`Problem`] rounds together.
+pub struct Target<'a> {
+    /// Which of all their outputs it writes.
+    pub outputs: Range<usize>,
+    /// A row for each of those.
+    pub weights: &'a [f32],
+    pub codes: &'a mut Codes,
+    /// Where its rows start in the codes, which may hold those of many experts.
+    pub first_row: usize,
 }
 
 /// How to find the weights that best make up for the errors of earlier layers.
@@ -81,10 +93,17 @@ impl LeastSquares {
 }
 
 impl Problem {
-    pub fn new(queue: &mut Queue, moments: Moments) -> Result<std::result::Result<Self, Unusable>> {
+    /// `searched` is the size of the blocks, if rounding will search for their scales.
+    pub fn new(
+        queue: &mut Queue,
+        moments: Moments,
+        searched: Option<BlockSize>,
+    ) -> Result<std::result::Result<Self, Unusable>> {
         let Moments { gram, cross, rows } = moments;
         let damping = DAMPING + DAMPING_FOR_FEW_ROWS * gram.rows() as f32 / rows.max(1) as f32;
-        let hessian = match Hessian::new(queue, gram, damping, PANEL)? {
+        let tile_size = searched.map_or(PANEL, BlockSize::get);
+        let block = searched.map_or(1, BlockSize::get);
+        let hessian = match Hessian::new(queue, gram, damping, tile_size, block)? {
             Ok(hessian) => hessian,
             Err(reason) => return Ok(Err(reason)),
         };
@@ -110,57 +129,90 @@ impl Problem {
         Ok(())
     }
 
-    /// Rounds `weights` into `rows` of `codes`. No row affects another.
+    /// Rounds the `targets`, whose outputs are those of the `bands`.
     pub fn round(
         &self,
         queue: &mut Queue,
-        codes: &mut Codes,
-        rows: Range<usize>,
-        weights: &[f32],
+        targets: &mut [Target<'_>],
+        bands: &[Band],
     ) -> Result<()> {
-        let indices = Vec::from_iter(rows);
-        let slabs = weights.chunks(SLAB * self.hessian.len());
-        for (indices, slab) in indices.chunks(SLAB).zip(slabs) {
-            codes.round(queue, &self.hessian, indices, slab)?;
+        for Band { outputs, hessian } in bands {
+            if let Some(hessian) = hessian {
+                self.round_coupled(queue, targets, outputs, hessian)?;
+                continue;
+            }
+            for outputs in outputs.chunks(SLAB) {
+                let no_shifts = vec![0.0; outputs.len() * self.hessian.len()];
+                self.round_shifted(queue, targets, outputs, no_shifts)?;
+            }
         }
         Ok(())
     }
 
-    /// Rounds all rows a few at a time, and hands their errors to the rows that are left by the
-    /// Hessian of the `outputs`, as in YAQA (Tseng et al., 2025).
-    pub fn round_coupled(
+    /// Rounds the rows of these `outputs` a few at a time, and hands their errors to the rows that
+    /// are left by the `hessian` of the outputs.
+    fn round_coupled(
         &self,
         queue: &mut Queue,
-        codes: &mut Codes,
-        outputs: &Hessian,
-        weights: &[f32],
+        targets: &mut [Target<'_>],
+        outputs: &[usize],
+        hessian: &Hessian,
     ) -> Result<()> {
-        let height = outputs.len();
+        let height = hessian.len();
         let width = self.hessian.len();
-        // Its rows are in the order of `outputs`.
+        // Its rows are in the order of `hessian`.
         let mut errors = zeros(queue, [height, width])?;
-        for tile in outputs.tiles.iter().rev() {
+        for tile in hessian.tiles.iter().rev() {
             // The shifts of this tile's rows that best cancel the errors of those that are done.
             let done = rows_of(&errors, tile.places.end..height)?;
-            let handed = product(queue, outputs.below(tile)?.transpose(), done)?;
+            let handed = product(queue, hessian.below(tile)?.transpose(), done)?;
             let shifts = product(queue, tile.inverse.matrix().transpose(), handed.matrix())?;
             let shifts = queue.download::<f32>(&shifts)?;
 
-            let indices = &outputs.order[tile.places.clone()];
-            let unshifted = indices.iter().flat_map(|row| &weights[row * width..][..width]);
-            let shifted: Vec<_> =
-                unshifted.zip(&shifts).map(|(weight, shift)| weight + shift).collect();
-            let shifted_errors = codes.round(queue, &self.hessian, indices, &shifted)?;
-
-            // Later rows need the errors from the weights themselves.
-            let mut tile_errors = queue.download::<f32>(&shifted_errors)?;
-            for (error, shift) in tile_errors.iter_mut().zip(shifts) {
-                *error -= shift;
-            }
-            let tile_errors = queue.upload_tensor(&tile_errors, [indices.len(), width])?;
+            let places = &hessian.order[tile.places.clone()];
+            let own_outputs: Vec<_> = places.iter().map(|&place| outputs[place]).collect();
+            let tile_errors = self.round_shifted(queue, targets, &own_outputs, shifts)?;
+            let tile_errors = queue.upload_tensor(&tile_errors, [places.len(), width])?;
             assign(queue, tile_errors.matrix(), rows_of_mut(&mut errors, tile.places.clone())?)?;
         }
         Ok(())
+    }
+
+    /// Rounds the rows of these `outputs`, each plus its row of `shifts`.
+    ///
+    /// It returns the weights themselves, less what they now decode to.
+    fn round_shifted(
+        &self,
+        queue: &mut Queue,
+        targets: &mut [Target<'_>],
+        outputs: &[usize],
+        mut shifts: Vec<f32>,
+    ) -> Result<Vec<f32>> {
+        let width = self.hessian.len();
+        for target in targets {
+            let mut rows = Vec::new();
+            let mut shifted = Vec::new();
+            let mut own_shifts = Vec::new();
+            for (output, shifts) in outputs.iter().zip(shifts.chunks_mut(width)) {
+                if target.outputs.contains(output) {
+                    let row = output - target.outputs.start;
+                    let weights = &target.weights[row * width..][..width];
+                    shifted
+                        .extend(weights.iter().zip(&*shifts).map(|(weight, shift)| weight + shift));
+                    rows.push(target.first_row + row);
+                    own_shifts.push(shifts);
+                }
+            }
+            if rows.is_empty() {
+                continue;
+            }
+            let errors = target.codes.round(queue, &self.hessian, &rows, &shifted)?;
+            let errors = queue.download::<f32>(&errors)?;
+            for (shift, error) in own_shifts.into_iter().flatten().zip(errors) {
+                *shift = error - *shift;
+            }
+        }
+        Ok(shifts)
     }
 }
 
@@ -170,6 +222,7 @@ mod tests {
     use nalgebra::DMatrix;
 
     use super::*;
+    use crate::calibrate::rounding::Scales;
     use crate::matrix::synthetic::{correlated, row_major, uniform, upload};
 
     const WIDTH: usize = 64;
@@ -184,7 +237,7 @@ mod tests {
         let inputs = upload(queue, inputs);
         let aims = aim.map(|(_, rows)| upload(queue, rows));
         moments.add(queue, &inputs, aims.as_ref(), None).unwrap();
-        Problem::new(queue, moments).unwrap().unwrap()
+        Problem::new(queue, moments, None).unwrap().unwrap()
     }
 
     /// `weights` after the correction for reading `inputs` where the float model reads `float_inputs`.
@@ -211,11 +264,11 @@ mod tests {
         let mut damping = |rows| {
             let gram = upload(&queue, &DMatrix::identity(WIDTH, WIDTH));
             let moments = Moments { gram, cross: None, rows };
-            Problem::new(&mut queue, moments).unwrap().unwrap().hessian.damping[0]
+            Problem::new(&mut queue, moments, None).unwrap().unwrap().hessian.damping[0]
         };
         let many_rows = damping(10_000 * WIDTH);
         let few_rows = damping(WIDTH);
-        assert!((0.1..0.4).contains(&many_rows), "{many_rows}");
+        assert!((0.5..1.0).contains(&many_rows), "{many_rows}");
         assert!(few_rows > many_rows + 1.0, "{few_rows}");
     }
 
@@ -228,9 +281,9 @@ mod tests {
     }
 
     /// Earlier layers have halved the inputs and moved each to the next column. Least squares would
-    /// undo that. Half of the way leaves a quarter of the squared error, and damping a little more.
+    /// undo that. Damping nearly halves that step, and 0.7 of the rest leaves 0.4 of the squared error.
     #[test]
-    fn the_correction_goes_half_way_to_making_up_for_earlier_layers() {
+    fn the_correction_goes_part_of_the_way_to_making_up_for_earlier_layers() {
         let weights = uniform(8, WIDTH, 1);
         let float_inputs = uniform(2048, WIDTH, 2);
         let inputs = DMatrix::from_fn(2048, WIDTH, |row, column| {
@@ -242,7 +295,7 @@ mod tests {
         };
         for aim in [Aim::Inputs, Aim::Outputs] {
             let left = loss(&corrected(aim, &weights, &inputs, &float_inputs)) / loss(&weights);
-            assert!((0.25..0.45).contains(&left), "{left}");
+            assert!((0.3..0.5).contains(&left), "{left}");
         }
     }
 
@@ -266,18 +319,29 @@ mod tests {
         let problem = problem(&mut queue, &uniform(2048, WIDTH, 2), None);
         let gradients = correlated(256, HEIGHT, 3);
         let gram = upload(&queue, &gradients.tr_mul(&gradients));
-        let outputs = Hessian::new(&mut queue, gram, 0.1, 4).unwrap().unwrap();
+        let outputs = Hessian::new(&mut queue, gram, 0.1, 4, 1).unwrap().unwrap();
 
+        // The rows are those of two matrices, as gates and ups are.
         let config = Config4bit::new(QuantType::Nf4);
-        let mut codes = Codes::new(&device, config, &aims, &[1.0; WIDTH]).unwrap();
-        let loss = |codes: &Codes| {
-            let rounded = DMatrix::from_row_slice(HEIGHT, WIDTH, &codes.decode(0..HEIGHT));
+        let halves: Vec<_> = aims.chunks(HEIGHT / 2 * WIDTH).collect();
+        let mut loss = |hessian| {
+            let new_codes = |half: &&[f32]| {
+                Codes::new(&device, config, half, WIDTH, Scales::Fitted(&[1.0; WIDTH]))
+            };
+            let mut codes: Vec<_> = halves.iter().map(new_codes).collect();
+            let mut targets = Vec::new();
+            for ((codes, weights), outputs) in
+                codes.iter_mut().zip(&halves).zip(pieces(HEIGHT, HEIGHT / 2))
+            {
+                targets.push(Target { outputs, weights, codes, first_row: 0 });
+            }
+            let band = Band { outputs: Vec::from_iter(0..HEIGHT), hessian };
+            problem.round(&mut queue, &mut targets, &[band]).unwrap();
+            let rounded = codes.iter().flat_map(|codes| codes.decode(0..HEIGHT / 2));
+            let rounded = DMatrix::from_row_iterator(HEIGHT, WIDTH, rounded);
             (&gradients * (rounded - &weights)).norm_squared()
         };
-        problem.round(&mut queue, &mut codes, 0..HEIGHT, &aims).unwrap();
-        let apart = loss(&codes);
-        problem.round_coupled(&mut queue, &mut codes, &outputs, &aims).unwrap();
-        let left = loss(&codes) / apart;
+        let left = loss(Some(outputs)) / loss(None);
         assert!(left < 0.5, "{left}");
     }
 }

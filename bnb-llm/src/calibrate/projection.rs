@@ -2,70 +2,87 @@
 
 use bnb::convert::Warning;
 use bnb::family::Module;
-use bnb::{DType, Parts4bit, Tensor4bit};
+use bnb::{Config4bit, DType, Parts4bit, Tensor4bit};
 
 use super::block::BlockJob;
-use super::hessian::Hessian;
 use super::moments::{Aim, Moments};
-use super::problem::Problem;
-use super::rounding::{Codes, importance};
+use super::outputs::OutputMoments;
+use super::problem::{Problem, Target};
+use super::rounding::{Codes, Scales, searches_scales};
 use crate::Result;
 use crate::matrix::{median, product, squared_rows};
+use crate::model::Projection;
 
-/// Added to the diagonal of the outputs' Hessian, in its medians.
-const OUTPUT_DAMPING: f32 = 0.3;
 /// What a direction that an adapter reads counts for, in medians of the Hessian's diagonal.
 const ADAPTER_WEIGHT: f32 = 50.0;
 
 impl BlockJob<'_> {
-    /// `sensitivities` are the moments of each module's gradients, if they are known.
-    pub fn quantize(
-        &mut self,
-        modules: &[&Module],
-        mut moments: Moments,
-        sensitivities: Vec<Moments>,
-    ) -> Result<()> {
-        self.stress_adapter(modules, &mut moments)?;
-        let problem = Problem::new(self.queue, moments)?;
-        let mut sensitivities = sensitivities.into_iter();
-        for module in modules {
-            let name = module.weight();
-            let sensitivity = sensitivities.next();
-            if !self.conversion.quantizes(&name) {
-                continue;
-            }
-            match &problem {
-                Ok(problem) => {
-                    let codes = self.round(module, problem, sensitivity)?;
-                    self.keep(&name, codes)?;
-                }
-                Err(reason) => self.round_plainly(&name, reason)?,
-            }
-        }
-        Ok(())
+    /// Whether the tensor `name` gets codes.
+    pub fn quantizes(&self, name: &str) -> bool {
+        self.conversion.quantizes(name) && !self.layout.in_float.contains(name)
     }
 
-    fn round(
-        &mut self,
-        module: &Module,
-        problem: &Problem,
-        sensitivity: Option<Moments>,
-    ) -> Result<Codes> {
-        let mut weights = self.conversion.floats(&module.weight())?;
-        problem.correct(self.queue, &mut weights)?;
-        let importance = importance(&problem.hessian);
-        let mut codes = Codes::new(self.ends.device(), self.config, &weights, &importance)?;
+    pub fn config_of(&self, name: &str) -> Config4bit {
+        self.layout.config(name, self.config)
+    }
 
-        let mut outputs = None;
-        if let Some(moments) = sensitivity {
-            let rows_together = module.outputs.div_ceil(16).min(64);
-            outputs = Hessian::new(self.queue, moments.gram, OUTPUT_DAMPING, rows_together)?.ok();
+    /// Sums of zero for the quantized modules of `projection`, which `is_gate_up` of an MLP or not.
+    pub fn output_moments(
+        &mut self,
+        projection: &Projection,
+        is_gate_up: bool,
+    ) -> Result<OutputMoments> {
+        let parts = projection.parts.iter().filter(|part| self.quantizes(&part.module.weight()));
+        let outputs: Vec<_> = parts.map(|part| part.columns.clone()).collect();
+        if is_gate_up && outputs.len() == projection.parts.len() {
+            return OutputMoments::paired(self.queue, projection.outputs());
         }
-        match outputs {
-            Some(outputs) => problem.round_coupled(self.queue, &mut codes, &outputs, &weights)?,
-            None => problem.round(self.queue, &mut codes, 0..module.outputs, &weights)?,
+        OutputMoments::apart(self.queue, outputs)
+    }
+
+    /// `inputs` are the moments of what `projection` reads, and `outputs` those of its gradient.
+    pub fn quantize(
+        &mut self,
+        projection: &Projection,
+        mut inputs: Moments,
+        outputs: OutputMoments,
+    ) -> Result<()> {
+        let named = projection.parts.iter().map(|part| (part.module.weight(), &part.columns));
+        let quantized: Vec<_> = named.filter(|(name, _)| self.quantizes(name)).collect();
+        let mut block_sizes = quantized.iter().map(|(name, _)| self.config_of(name).block_size);
+        let Some(block_size) = block_sizes.next() else { return Ok(()) };
+        let searches = block_sizes.all(|other| other == block_size)
+            && searches_scales(block_size, projection.inputs());
+
+        let modules: Vec<_> = projection.parts.iter().map(|part| &part.module).collect();
+        self.stress_adapter(&modules, &mut inputs)?;
+        let problem = match Problem::new(self.queue, inputs, searches.then_some(block_size))? {
+            Ok(problem) => problem,
+            Err(reason) => {
+                return quantized.iter().try_for_each(|(name, _)| self.round_plainly(name, reason));
+            }
+        };
+
+        let importance = problem.hessian.importance();
+        let scales = if searches { Scales::Searched } else { Scales::Fitted(&importance) };
+        let mut matrices = Vec::new();
+        for (name, _) in &quantized {
+            let mut weights = self.conversion.floats(name)?;
+            problem.correct(self.queue, &mut weights)?;
+            let config = self.config_of(name);
+            let codes = Codes::new(self.ends.device(), config, &weights, importance.len(), scales);
+            matrices.push((weights, codes));
         }
-        Ok(codes)
+        let mut targets = Vec::new();
+        for ((weights, codes), &(_, outputs)) in matrices.iter_mut().zip(&quantized) {
+            targets.push(Target { outputs: outputs.clone(), weights, codes, first_row: 0 });
+        }
+        let bands = outputs.factor(self.queue)?;
+        problem.round(self.queue, &mut targets, &bands)?;
+        for ((_, codes), (name, _)) in matrices.into_iter().zip(&quantized) {
+            self.keep(name, codes)?;
+        }
+        Ok(())
     }
 
     /// Adds the directions that an adapter reads as rows of great weight.
@@ -113,7 +130,8 @@ impl BlockJob<'_> {
         self.warnings.push(Warning::uncalibrated(name, reason));
         let weights = self.conversion.floats(name)?;
         let shape = &self.converted_shape(name)?;
-        let rounded = Tensor4bit::quantize(self.ends.device(), &weights, shape, self.config)?;
+        let rounded =
+            Tensor4bit::quantize(self.ends.device(), &weights, shape, self.config_of(name))?;
         self.keep_parts(name, rounded.to_parts()?)
     }
 

@@ -5,17 +5,36 @@
 
 use std::ops::Range;
 
-use bnb::{Config4bit, DType, Device, NestedScales, Parts4bit, Queue, StoredScales, Tensor};
+use bnb::{
+    BlockSize, Config4bit, DType, Device, NestedScales, Parts4bit, Queue, StoredScales, Tensor,
+};
+
+use bnb_core::format::{NESTED_BLOCK, signed_map};
 
 use super::grid::{Grid, Storable, largest_magnitude};
 use super::hessian::{Hessian, Tile};
+use super::search::{Block, MAX_SEARCHED_BLOCK};
 use crate::Result;
 use crate::matrix::{assign, copy, pieces, product, rows_of};
 
 /// The columns that the host rounds between two products on the device.
 pub const PANEL: usize = 64;
-/// Fitting the scale of a larger block would take long on the host.
-const MAX_FITTED_BLOCK: usize = 256;
+
+/// Whether rounding searches for the scales of a matrix whose rows have this `width`.
+///
+/// Each block must then lie within one row, and be one tile of the Hessian.
+pub fn searches_scales(block_size: BlockSize, width: usize) -> bool {
+    width.is_multiple_of(block_size.get()) && block_size.get() <= MAX_SEARCHED_BLOCK
+}
+
+/// How a tensor gets its scales.
+#[derive(Clone, Copy)]
+pub enum Scales<'a> {
+    /// While each block is rounded, where [that is possible](searches_scales).
+    Searched,
+    /// Beforehand, for this importance of each column.
+    Fitted(&'a [f32]),
+}
 
 /// A tensor on its way to 4 bits. Its rows are all but its last dimension.
 pub struct Codes {
@@ -29,7 +48,7 @@ pub struct Codes {
     /// Each block's scale, as it will decode.
     scales: Vec<f32>,
     nested: Option<NestedScales>,
-    /// Whether each block lies within one row, so that rounding a row may change its scales.
+    /// Whether rounding a row [searches](searches_scales) for its scales.
     has_free_scales: bool,
     /// For a stack that stores each matrix transposed, the rows of one. Its blocks run across rows.
     transposed_height: Option<usize>,
@@ -48,15 +67,30 @@ struct Row<'a> {
 }
 
 impl Codes {
-    /// Scales that rows share, and the range of nested scales, cannot change row by row. They are
-    /// fixed here, for `weights` and the `importance` of each column.
+    /// Fixes what cannot change row by row: fitted scales, and the range of nested ones.
     pub fn new(
         device: &Device,
         config: Config4bit,
         weights: &[f32],
-        importance: &[f32],
-    ) -> Result<Self> {
-        Self::in_order(device, config, weights, importance, None)
+        width: usize,
+        scales: Scales<'_>,
+    ) -> Self {
+        let block_size = config.block_size.get();
+        let mut codes = Self {
+            device: device.clone(),
+            config,
+            grid: Grid::new(config.quant_type),
+            width,
+            codes: vec![0; weights.len()],
+            scales: vec![0.0; weights.len().div_ceil(block_size)],
+            nested: config.double_quant.then(|| nested_range(weights, block_size)),
+            has_free_scales: matches!(scales, Scales::Searched),
+            transposed_height: None,
+        };
+        if let Scales::Fitted(importance) = scales {
+            codes.scales = codes.fitted_scales(weights, importance);
+        }
+        codes
     }
 
     /// The same for a stack of matrices of this shape, which `weights` and the result have transposed.
@@ -67,55 +101,27 @@ impl Codes {
         config: Config4bit,
         weights: &[f32],
         [height, width]: [usize; 2],
-    ) -> Result<Self> {
-        Self::in_order(device, config, weights, &vec![1.0; width], Some(height))
+    ) -> Self {
+        let codes = Self::new(device, config, weights, width, Scales::Fitted(&vec![1.0; width]));
+        Self { transposed_height: Some(height), ..codes }
     }
 
-    fn in_order(
-        device: &Device,
-        config: Config4bit,
-        weights: &[f32],
-        importance: &[f32],
-        transposed_height: Option<usize>,
-    ) -> Result<Self> {
+    fn fitted_scales(&self, weights: &[f32], importance: &[f32]) -> Vec<f32> {
         const TASK_BLOCKS: usize = 256;
-        let grid = Grid::new(config.quant_type);
-        let block_size = config.block_size.get();
-        let width = importance.len();
-        let has_free_scales = width.is_multiple_of(block_size) && transposed_height.is_none();
-
-        let mut scales = vec![0.0; weights.len().div_ceil(block_size)];
-        if !has_free_scales || config.double_quant {
-            // A block may run past the end of a row, into the next rows.
-            let importance = importance.repeat(block_size.div_ceil(width) + 1);
-            let tasks = scales.chunks_mut(TASK_BLOCKS).enumerate();
-            device.executor().for_each(tasks, |(task, scales)| {
-                for (block, scale) in (TASK_BLOCKS * task..).zip(scales) {
-                    let start = block * block_size;
-                    let values = &weights[start..weights.len().min(start + block_size)];
-                    let any_scale = Storable { nested: None, block };
-                    *scale = grid.scale(values, &importance[start % width..], any_scale);
-                }
-            });
-        }
-        let mut nested = None;
-        if config.double_quant {
-            let encoded = NestedScales::encode(device, &scales)?;
-            scales = encoded.decode()?;
-            nested = Some(encoded);
-        }
-        let codes = vec![0; weights.len()];
-        Ok(Self {
-            device: device.clone(),
-            config,
-            grid,
-            width,
-            codes,
-            scales,
-            nested,
-            has_free_scales,
-            transposed_height,
-        })
+        let block_size = self.config.block_size.get();
+        // A block may run past the end of a row, into the next rows.
+        let importance = importance.repeat(block_size.div_ceil(self.width) + 1);
+        let mut scales = vec![0.0; self.scales.len()];
+        let tasks = scales.chunks_mut(TASK_BLOCKS).enumerate();
+        self.device.executor().for_each(tasks, |(task, scales)| {
+            for (block, scale) in (TASK_BLOCKS * task..).zip(scales) {
+                let start = block * block_size;
+                let values = &weights[start..weights.len().min(start + block_size)];
+                let importance = &importance[start % self.width..];
+                *scale = self.grid.scale(values, importance, self.storable(block));
+            }
+        });
+        scales
     }
 
     /// Rounds `weights` into the rows `indices`, and returns each weight less what it decodes to.
@@ -132,9 +138,6 @@ impl Codes {
             .zip(weights.chunks(width))
             .map(|(&index, weights)| self.start_row(index, weights))
             .collect();
-        if self.has_free_scales {
-            self.choose_scales(hessian, &mut rows);
-        }
         self.round_columns(queue, hessian, &mut rows)?;
         let errors = self.sweep(queue, hessian, &mut rows)?;
         for (&index, row) in indices.iter().zip(rows) {
@@ -199,18 +202,6 @@ impl Codes {
         row.weights[column] - self.decoded(row, column)
     }
 
-    fn choose_scales(&self, hessian: &Hessian, rows: &mut [Row<'_>]) {
-        let block_size = self.config.block_size.get();
-        let importance = importance(hessian);
-        self.device.executor().for_each(rows.iter_mut(), |row| {
-            let blocks = row.weights.chunks(block_size).zip(importance.chunks(block_size));
-            for (block, (weights, importance)) in blocks.enumerate() {
-                let storable = self.storable(row.first_block + block);
-                row.scales[block] = self.grid.scale(weights, importance, storable);
-            }
-        });
-    }
-
     /// GPTQ's pass. The device hands errors from tile to tile, and the host within each.
     fn round_columns(
         &self,
@@ -225,12 +216,26 @@ impl Codes {
             let handed = product(queue, done, hessian.below(tile)?)?;
             let columns = &hessian.order[tile.places.clone()];
             let tile_errors = self.map_on_host(queue, rows, &handed, |row, handed| {
+                if self.has_free_scales {
+                    self.search_scale(row, tile, columns, handed);
+                }
                 self.round_tile(row, tile, columns, handed)
             })?;
             let slots = errors.matrix_mut().with_columns(tile.places.clone());
             assign(queue, tile_errors.matrix(), slots)?;
         }
         Ok(())
+    }
+
+    /// Gives a tile that is one block its scale. The arguments are those of [`round_tile`](Self::round_tile).
+    fn search_scale(&self, row: &mut Row<'_>, tile: &Tile, columns: &[usize], handed: &[f32]) {
+        let mut weights = [0.0; MAX_SEARCHED_BLOCK];
+        for (slot, &column) in weights.iter_mut().zip(columns) {
+            *slot = row.weights[column];
+        }
+        let block = Block { tile, weights: &weights[..columns.len()], handed };
+        let index = columns[0] / columns.len();
+        row.scales[index] = block.best_scale(&self.grid, self.storable(row.first_block + index));
     }
 
     /// Rounds a tile's `columns`, last first. `handed` comes with what the columns before have
@@ -252,7 +257,7 @@ impl Codes {
     fn sweep(&self, queue: &mut Queue, hessian: &Hessian, rows: &mut [Row<'_>]) -> Result<Tensor> {
         let width = self.width;
         let block_size = self.config.block_size.get();
-        let fits_scales = self.has_free_scales && block_size <= MAX_FITTED_BLOCK;
+        let fits_scales = self.has_free_scales;
         let panel_width = if fits_scales { block_size } else { PANEL };
 
         let errors: Vec<_> = rows
@@ -306,7 +311,7 @@ impl Codes {
     fn fit_scale(&self, row: &mut Row<'_>, first: usize, square: &[f32], pulls: &[f32]) {
         let block_size = pulls.len();
         let entries = row.codes[first..][..block_size].iter().map(|&code| self.grid.value(code));
-        let mut entries_times_square = [0.0; MAX_FITTED_BLOCK];
+        let mut entries_times_square = [0.0; MAX_SEARCHED_BLOCK];
         for (entry, curvatures) in entries.clone().zip(square.chunks(block_size)) {
             for (sum, curvature) in entries_times_square.iter_mut().zip(curvatures) {
                 *sum += entry * curvature;
@@ -345,10 +350,9 @@ impl Codes {
     pub fn round_plainly(&mut self, rows: Range<usize>, weights: &[f32]) {
         let block_size = self.config.block_size.get();
         let start = rows.start * self.width;
-        if self.has_free_scales && self.nested.is_none() {
-            let scales = &mut self.scales[start / block_size..];
-            for (scale, block) in scales.iter_mut().zip(weights.chunks(block_size)) {
-                *scale = largest_magnitude(block);
+        if self.has_free_scales {
+            for (block, values) in (start / block_size..).zip(weights.chunks(block_size)) {
+                self.scales[block] = self.storable(block).nearest(largest_magnitude(values));
             }
         }
         let positions: Vec<_> = rows.map(|row| self.positions(row)).collect();
@@ -385,17 +389,11 @@ impl Codes {
     }
 }
 
-/// What a unit of squared error in each column costs, once later columns have made up for it.
-pub fn importance(hessian: &Hessian) -> Vec<f32> {
-    let mut importance = vec![0.0; hessian.len()];
-    for tile in &hessian.tiles {
-        let columns = &hessian.order[tile.places.clone()];
-        let diagonal = tile.lower.iter().step_by(columns.len() + 1);
-        for (&column, entry) in columns.iter().zip(diagonal) {
-            importance[column] = entry * entry;
-        }
-    }
-    importance
+/// Nested scales with no codes yet, whose range holds either sign of any block's largest weight.
+fn nested_range(weights: &[f32], block_size: usize) -> NestedScales {
+    let groups = weights.chunks(NESTED_BLOCK * block_size);
+    let absmax = groups.map(largest_magnitude).collect();
+    NestedScales { codes: Vec::new(), absmax, map: signed_map().to_vec(), offset: 0.0 }
 }
 
 #[cfg(test)]
@@ -416,21 +414,46 @@ mod tests {
         hessian: DMatrix<f32>,
     }
 
-    /// Rounds the same weights to NF4 for any `inputs` of one width, `tile` columns at a time.
-    fn round(inputs: &DMatrix<f32>, tile: usize) -> Rounded {
+    /// Rounds the same weights to NF4 for any `inputs` of one width. With a `tile`, it takes that
+    /// many columns at a time under fitted scales, and with none it searches.
+    fn round_in(config: Config4bit, inputs: &DMatrix<f32>, tile: Option<usize>) -> Rounded {
         let device = Device::cpu();
         let mut queue = device.queue();
         let width = inputs.ncols();
         let gram = upload(&queue, &inputs.tr_mul(inputs));
-        let hessian = Hessian::new(&mut queue, gram, 0.01, tile).unwrap().unwrap();
+        let block = if tile.is_some() { 1 } else { config.block_size.get() };
+        let hessian = Hessian::new(&mut queue, gram, 0.01, tile.unwrap_or(block), block);
+        let hessian = hessian.unwrap().unwrap();
         let weights = uniform(HEIGHT, width, 0);
         let aims = row_major(&weights);
-        let config = Config4bit::new(QuantType::Nf4);
-        let mut codes = Codes::new(&device, config, &aims, &importance(&hessian)).unwrap();
+        let importance = hessian.importance();
+        let scales = if tile.is_some() { Scales::Fitted(&importance) } else { Scales::Searched };
+        let mut codes = Codes::new(&device, config, &aims, width, scales);
         codes.round(&mut queue, &hessian, &Vec::from_iter(0..HEIGHT), &aims).unwrap();
         let errors = weights - DMatrix::from_row_slice(HEIGHT, width, &codes.decode(0..HEIGHT));
         let hessian = queue.download::<f32>(&hessian.matrix).unwrap();
         Rounded { codes, errors, hessian: DMatrix::from_row_slice(width, width, &hessian) }
+    }
+
+    fn round(inputs: &DMatrix<f32>, tile: Option<usize>) -> Rounded {
+        round_in(Config4bit::new(QuantType::Nf4), inputs, tile)
+    }
+
+    #[test]
+    fn searched_scales_leave_less_error_than_fitted_ones_and_are_stored_exactly() {
+        let small_blocks = Config4bit::new(QuantType::Nf4).with_block_size(BlockSize::ALL[0]);
+        let inputs = correlated(512, 128, 1) + uniform(512, 128, 9);
+        let loss = |rounded: &Rounded| (&inputs * rounded.errors.transpose()).norm_squared();
+        for config in [small_blocks, small_blocks.with_double_quant(true)] {
+            let searched = round_in(config, &inputs, None);
+            let left = loss(&searched) / loss(&round_in(config, &inputs, Some(PANEL)));
+            assert!(left < 0.9, "{left} in {config:?}");
+
+            let expected = searched.codes.decode(0..HEIGHT);
+            let parts = searched.codes.into_parts(&[HEIGHT, 128], DType::F32).unwrap();
+            let stored = bnb::Tensor4bit::from_parts(&Device::cpu(), parts).unwrap();
+            assert!(stored.dequantize::<f32>().unwrap() == expected, "{config:?}");
+        }
     }
 
     /// Errors travel through the device between tiles, and on the host within one.
@@ -438,21 +461,23 @@ mod tests {
     fn columns_make_up_for_the_errors_of_those_before() {
         let inputs = correlated(512, 128, 1);
         let loss = |rounded: Rounded| (&inputs * rounded.errors.transpose()).norm_squared();
-        let nearest = loss(round(&DMatrix::identity(128, 128), PANEL));
-        for tile in [8, 128] {
+        let nearest = loss(round(&DMatrix::identity(128, 128), None));
+        for tile in [Some(8), Some(128), None] {
             let left = loss(round(&inputs, tile)) / nearest;
-            assert!(left < 0.1, "{left} in tiles of {tile}");
+            assert!(left < 0.1, "{left} in tiles of {tile:?}");
         }
     }
 
     #[test]
     fn scales_serve_the_columns_that_matter() {
-        let mut inputs = DMatrix::identity(64, 64);
         let loss = |rounded: Rounded| rounded.errors.columns(0, 4).norm_squared();
-        let all_alike = loss(round(&inputs, PANEL));
-        inputs.columns_mut(0, 4).scale_mut(100.0);
-        let left = loss(round(&inputs, PANEL)) / all_alike;
-        assert!(left < 0.5, "{left}");
+        for tile in [Some(PANEL), None] {
+            let mut inputs = DMatrix::identity(64, 64);
+            let all_alike = loss(round(&inputs, tile));
+            inputs.columns_mut(0, 4).scale_mut(100.0);
+            let left = loss(round(&inputs, tile)) / all_alike;
+            assert!(left < 0.5, "{left} in tiles of {tile:?}");
+        }
     }
 
     /// The last column has the largest inputs, so it is rounded first and swept last. Rows of 48
@@ -465,7 +490,7 @@ mod tests {
         inputs.column_mut(LAST).set_magnitude(1.01 * largest);
         // Inputs of their own keep the other columns from making up for everything.
         let Rounded { codes, errors, hessian } =
-            round(&(inputs + uniform(512, LAST + 1, 9)), PANEL);
+            round(&(inputs + uniform(512, LAST + 1, 9)), Some(PANEL));
         let pulls = errors * &hessian;
         for row in 0..HEIGHT {
             let index = row * codes.width + LAST;
@@ -478,7 +503,7 @@ mod tests {
 
     #[test]
     fn the_sweep_leaves_no_better_scale_for_the_last_block() {
-        let Rounded { codes, errors, hessian } = round(&correlated(512, 128, 1), PANEL);
+        let Rounded { codes, errors, hessian } = round(&correlated(512, 128, 1), None);
         let mut last_blocks = DMatrix::from_row_slice(HEIGHT, 128, &codes.decode(0..HEIGHT));
         last_blocks.columns_mut(0, 64).fill(0.0);
         let bent = &last_blocks * hessian;

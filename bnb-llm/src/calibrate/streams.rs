@@ -3,10 +3,11 @@
 use std::rc::Rc;
 
 use bnb::convert::Work;
-use bnb::family::Keys;
+use bnb::family::{Decoder, Keys};
 use bnb::{Queue, Tensor};
 
 use super::Kl;
+use super::gradients::SavedGradients;
 use super::samples::Samples;
 use crate::matrix::{copy, pieces, rows_of, zeros};
 use crate::model::{DecoderLayer, FreshBatch, LentPages, Pass, Sublayer, fresh_pages_shape};
@@ -20,6 +21,8 @@ const FILE: &str = "streams";
 
 /// Sequences that go through the blocks together, and their streams in two models.
 pub struct Pack {
+    /// Its place among the packs of its text.
+    index: usize,
     tokens: Vec<u32>,
     batch: FreshBatch,
     /// In the model to imitate.
@@ -72,6 +75,11 @@ impl Pack {
             ends.begin_pass(&mut pass, &self.tokens)?;
         }
         Ok(pass)
+    }
+
+    /// The gradient of what the layer with the recorded `name` writes for it.
+    pub fn gradient(&self, queue: &Queue, saved: SavedGradients<'_>, name: &str) -> Result<Tensor> {
+        saved.load(queue, self.index, name, self.teacher.rows.shape())
     }
 
     /// `stream` after a whole block.
@@ -216,25 +224,36 @@ impl Streams {
     }
 }
 
-fn embed(ends: &Model, queue: &mut Queue, mut rest: &[Vec<u32>]) -> Result<Vec<Pack>> {
+fn embed(ends: &Model, queue: &mut Queue, sequences: &[Vec<u32>]) -> Result<Vec<Pack>> {
     let mut packs = Vec::new();
-    while !rest.is_empty() {
-        let count = pack_len(ends, rest);
-        let sequences = rest.split_off(..count).unwrap_or_default();
-        let lens: Vec<_> = sequences.iter().map(Vec::len).collect();
-        let longest = lens.iter().copied().max().unwrap_or(0);
-        let batch = FreshBatch::new(ends, queue, &lens, longest)?;
+    for (index, sequences) in packs_of(ends.decoder(), sequences).into_iter().enumerate() {
+        let batch = fresh_batch(ends, queue, sequences)?;
         let tokens = sequences.concat();
         let teacher = Stream::new(ends, queue, &batch, &tokens)?;
         let student = Stream::new(ends, queue, &batch, &tokens)?;
-        packs.push(Pack { tokens, batch, teacher, student });
+        packs.push(Pack { index, tokens, batch, teacher, student });
     }
     Ok(packs)
 }
 
+pub fn fresh_batch(model: &Model, queue: &mut Queue, sequences: &[Vec<u32>]) -> Result<FreshBatch> {
+    let lens: Vec<_> = sequences.iter().map(Vec::len).collect();
+    let longest = lens.iter().copied().max().unwrap_or(0);
+    FreshBatch::new(model, queue, &lens, longest)
+}
+
+/// The sequences of each pack.
+pub fn packs_of<'a>(decoder: &Decoder, mut rest: &'a [Vec<u32>]) -> Vec<&'a [Vec<u32>]> {
+    let mut packs = Vec::new();
+    while !rest.is_empty() {
+        packs.extend(rest.split_off(..pack_len(decoder, rest)));
+    }
+    packs
+}
+
 /// How many of the next `sequences` make a pack. They all take the same LongRoPE factors.
-fn pack_len(ends: &Model, sequences: &[Vec<u32>]) -> usize {
-    let is_long = |tokens: &[u32]| ends.decoder().is_long(tokens.len());
+fn pack_len(decoder: &Decoder, sequences: &[Vec<u32>]) -> usize {
+    let is_long = |tokens: &[u32]| decoder.is_long(tokens.len());
     let mut rows = 0;
     for (count, tokens) in sequences.iter().enumerate() {
         if rows >= PACK_ROWS || is_long(tokens) != is_long(&sequences[0]) {

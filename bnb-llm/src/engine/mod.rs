@@ -30,7 +30,7 @@ use self::predictions::HeadOutput;
 pub use self::predictions::{Prediction, Predictions};
 use self::rescorer::Rescorer;
 pub use self::sampler::Sampler;
-pub(crate) use self::sampler::penalized;
+pub(crate) use self::sampler::{exp, penalized};
 pub use self::sampling::{Sampling, SamplingChanges};
 pub use self::scored::{Alternative, Scored};
 use crate::cache::{Cache, CacheShape, layer_dtypes};

@@ -324,7 +324,7 @@ pub(super) fn fold_lanes(values: &[f32], start: f32, combine: impl Fn(f32, f32) 
 
 /// `e^x` for `x` up to 0. Unlike the standard library's, it vectorizes and is the same everywhere.
 #[inline]
-pub(super) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // With x = n ln 2 + r for an integer n, e^x is 2^n e^r, and r is small.
     // Adding 1.5 * 2^23 rounds to an integer and leaves it, with the exponent bias, in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;

@@ -22,6 +22,8 @@ pub struct Loader<'a> {
     pub repacks: bool,
     /// Weights to take in place of the checkpoint's.
     pub replaced: HashMap<String, Weight>,
+    /// Whether the checkpoint is quantized, and so has chosen which other layers than experts are floats.
+    is_quantized: bool,
 }
 
 impl<'a> Loader<'a> {
@@ -40,6 +42,7 @@ impl<'a> Loader<'a> {
             float_experts: false,
             repacks: false,
             replaced,
+            is_quantized: checkpoint.quantization().is_some(),
         }
     }
 
@@ -55,7 +58,7 @@ impl<'a> Loader<'a> {
             return Ok(weight.clone());
         }
         let stored = self.checkpoint.tensor(name)?.quantization;
-        if stored.zip(quantization).is_some_and(|(stored, asked)| stored != asked) {
+        if stored.zip(quantization).is_some_and(|(stored, asked)| !stored.serves_as(asked)) {
             return Err(Error::AlreadyQuantized(name.into()));
         }
         Ok(self.checkpoint.weight(name, self.device, quantization)?)
@@ -81,7 +84,10 @@ impl<'a> Loader<'a> {
     }
 
     fn quantization_of(&self, tensor: &TensorInfo) -> Option<Quantization> {
-        let stays_in_float = self.float_experts && tensor.is_expert();
+        let stays_in_float = match tensor.is_expert() {
+            true => self.float_experts,
+            false => self.is_quantized && tensor.quantization.is_none(),
+        };
         self.quantization.filter(|_| !stays_in_float)
     }
 

@@ -26,7 +26,7 @@ pub fn speaking(name: &str, changes: Value) -> TempDir {
 
 pub fn options(format: Quantization, tokens: usize) -> CalibrateOptions {
     let mut options = CalibrateOptions::new(QuantizeOptions::new(format));
-    options.tokens = tokens;
+    options.tokens = Some(tokens);
     options
 }
 

@@ -7,6 +7,7 @@ mod cuda;
 mod experts;
 mod families;
 mod guessing;
+mod layout;
 mod loading;
 mod oracle;
 mod published;

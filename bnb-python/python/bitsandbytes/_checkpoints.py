@@ -23,6 +23,7 @@ def quantize_checkpoint(
     calibrate: bool = False,
     calibration_data: _Path | None = None,
     calibration_tokens: int | None = None,
+    bits: float | None = None,
     seed: int | None = None,
     skip: Sequence[str] = (),
     include: Sequence[str] = (),
@@ -36,18 +37,20 @@ def quantize_checkpoint(
 
     The arguments are the flags of `bnb quantize`. `progress` is called with the name of a phase,
     the work done and its total. The result has `bytes_in` and `bytes_out`, and after calibration
-    the divergences `kl` and `plain_kl`.
+    the divergences `kl` and `plain_kl`, and the `layout`.
 
     Of an architecture that `bnb` does not know, it asks the installed transformers or diffusers.
     With `trust_remote_code`, they run the model's own code for that.
     """
-    calibration = (calibration_data, calibration_tokens, seed)
-    if not calibrate and calibration != (None, None, None):
-        raise ValueError("calibration_data, calibration_tokens and seed need calibrate=True")
+    calibration = (calibration_data, calibration_tokens, seed, bits)
+    if not calibrate and any(setting is not None for setting in calibration):
+        raise ValueError("calibration_data, calibration_tokens, bits and seed need calibrate=True")
+    if bits is not None and block_size is not None:
+        raise ValueError("with bits, calibration chooses each block_size itself")
     if calibration_tokens is not None and not 256 <= calibration_tokens <= 1 << 22:
         raise ValueError(f"calibration_tokens must be from 256 to {1 << 22}")
     layers = tuple([one] if isinstance(one, str) else list(one) for one in (skip, include, only))
-    sizes, kl, messages = _native.quantize_checkpoint(
+    sizes, kl, layout, messages = _native.quantize_checkpoint(
         (model, _architecture(model, trust_remote_code), out, force),
         (quant, double_quant, block_size, experts),
         layers,
@@ -62,6 +65,9 @@ def quantize_checkpoint(
     if kl is not None:
         plain_kl, calibrated_kl = kl
         report |= {"plain_kl": plain_kl, "kl": calibrated_kl}
+    if calibrate and layout is not None:
+        keys = ("bits", "double_quant", "block_sizes", "in_float")
+        report["layout"] = dict(zip(keys, layout, strict=True))
     return report
 
 

@@ -145,7 +145,13 @@ def quantize_checkpoint(
     folders: tuple[Any, str | None, Any, bool],  # model, its architecture, output, overwriting
     format: tuple[str, bool, int | None, bool],  # type, double quantization, block size, experts
     layers: tuple[list[str], ...],  # skip, include, only
-    calibration: tuple[Any, int | None, int | None] | None,  # data, tokens, seed
+    # Data, tokens, seed and bits.
+    calibration: tuple[Any, int | None, int | None, float | None] | None,
     device: str,
     progress: Callable[[str, int, int], object] | None,
-) -> tuple[tuple[int, int], tuple[float, float] | None, list[str]]: ...  # bytes, KL, warnings
+) -> tuple[
+    tuple[int, int],  # bytes
+    tuple[float, float] | None,  # KL
+    tuple[float, bool, dict[int, int], list[str]] | None,  # layout
+    list[str],  # warnings
+]: ...

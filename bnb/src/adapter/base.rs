@@ -104,8 +104,10 @@ impl Frozen {
         let digests = formats.into_iter().map(|format| Digest::new(checkpoint, format, adapter));
         // No format changes experts in MXFP4, and a conversion writes them as floats.
         let has_mxfp4 = checkpoint.has_mxfp4();
+        let stored = checkpoint.quantization();
+        let changes_weights = stored.is_none() || checkpoint.has_float_experts();
         Ok(Self {
-            quantization: quantization.or(checkpoint.quantization()),
+            quantization: quantization.filter(|_| changes_weights).or(stored),
             float_experts: has_mxfp4 || (quantization.is_none() && checkpoint.has_float_experts()),
             identity: Identity::Weights(digests.collect::<Result<_>>()?),
         })
@@ -116,7 +118,8 @@ impl Frozen {
         let Some(stored) = checkpoint.quantization() else { return self.quantization };
         // A quantized checkpoint stays as it is, except for float experts that training had quantized.
         let must_quantize_experts = checkpoint.has_float_experts() && !self.float_experts;
-        must_quantize_experts.then_some(stored)
+        let as_trained = self.quantization.filter(|&trained| stored.serves_as(trained));
+        must_quantize_experts.then_some(as_trained.unwrap_or(stored))
     }
 }
 

@@ -104,7 +104,9 @@ fn sample(
     let mut values = vec![0.0; len];
     checkpoint.values(name, &device)?.read(0, &mut values)?;
 
-    if let Some(format) = quantization.filter(|_| tensor.quantization.is_none()) {
+    // Of a quantized checkpoint, loading rounds only experts.
+    let may_be_rounded = checkpoint.quantization().is_none() || tensor.is_float_expert();
+    if let Some(format) = quantization.filter(|_| may_be_rounded) {
         let weight = match checkpoint.merge_record() {
             Some(_) => checkpoint.weight(name, &device, quantization)?,
             None => {

@@ -2,6 +2,7 @@
 
 use super::distortion::{Distortion, Survival};
 use super::folder::Writer;
+use super::layout::Layout;
 use super::merge::Rounding;
 use super::select::{Action, Choice};
 use super::source::Source;
@@ -20,6 +21,7 @@ use crate::{
 pub(super) struct Encoder<'a> {
     pub source: &'a Source<'a>,
     pub quantization: Quantization,
+    pub layout: &'a Layout,
     pub survival: Survival,
 }
 
@@ -30,6 +32,11 @@ pub(super) struct Encoded {
 }
 
 impl Encoder<'_> {
+    /// The format that `tensor` gets if it is quantized.
+    pub fn format(&self, tensor: &TensorInfo) -> Quantization {
+        self.layout.format(&tensor.name, self.quantization)
+    }
+
     /// Writes a tensor that stays in float.
     pub fn copy(&self, choice: &Choice<'_>, writer: &mut Writer) -> Result<()> {
         let source = self.source;
@@ -66,6 +73,7 @@ impl Encoder<'_> {
         if let Some(split) = Split::of(source.input, choice) {
             return split.write(self, writer);
         }
+        let format = self.format(choice.tensor);
         let weight = match chosen {
             Some(parts) => {
                 Some(Tensor4bit::from_parts(source.device, parts).map_err(failed)?.into())
@@ -73,12 +81,12 @@ impl Encoder<'_> {
             None => match source.as_sum(choice.tensor)? {
                 Some(sum) => {
                     let shape = source.matrix_order(choice.tensor).shape;
-                    sum.quantize(self.quantization, &shape).map_err(failed)?
+                    sum.quantize(format, &shape).map_err(failed)?
                 }
                 None => None,
             },
         };
-        match (weight, self.quantization) {
+        match (weight, format) {
             (Some(weight), _) => self.write_whole(choice, &weight, writer, advance),
             (None, Quantization::FourBit(config)) => {
                 self.encode_4bit(choice, config, writer, advance)
@@ -155,11 +163,18 @@ impl Encoder<'_> {
         input.quantized_dtype(name).map_or_else(|| Ok(input.values(name, device)?.dtype()), Ok)
     }
 
-    pub fn quantized_specs(&self, name: &str, dtype: DType, shape: &[usize]) -> Vec<TensorSpec> {
-        match self.quantization {
+    /// The parts of a weight with this `name` and `shape`, which is made from `tensor`.
+    pub fn quantized_specs(
+        &self,
+        tensor: &TensorInfo,
+        name: &str,
+        shape: &[usize],
+    ) -> Result<Vec<TensorSpec>> {
+        let dtype = self.float_type(tensor)?;
+        Ok(match self.format(tensor) {
             Quantization::FourBit(config) => FourBitLayout::new(name, config, dtype, shape).specs(),
             Quantization::Int8(_) => int8_layout(name, shape).specs(),
-        }
+        })
     }
 
     pub fn specs(&self, choice: &Choice<'_>) -> Result<Vec<TensorSpec>> {
@@ -169,7 +184,7 @@ impl Encoder<'_> {
         Ok(match choice.action {
             Action::Quantize => {
                 let shape = self.source.matrix_order(choice.tensor).shape;
-                self.quantized_specs(&choice.name, self.float_type(choice.tensor)?, &shape)
+                self.quantized_specs(choice.tensor, &choice.name, &shape)?
             }
             Action::Keep(_) if self.rewrites(choice) => {
                 vec![TensorSpec::new(

@@ -1,5 +1,6 @@
 //! The choices that a conversion offers.
 
+use super::Layout;
 use crate::{DType, Quantization};
 
 /// How to write the output folder.
@@ -29,6 +30,8 @@ impl Default for OutputOptions {
 pub struct QuantizeOptions {
     /// The format to write.
     pub quantization: Quantization,
+    /// Where 4-bit tensors depart from that format. By default, none does.
+    pub layout: Layout,
     /// Unless empty, the layers to quantize in place of the default ones.
     pub only: Vec<String>,
     /// Layers to quantize as well, such as an untied `lm_head`.
@@ -46,6 +49,7 @@ impl QuantizeOptions {
     pub fn new(quantization: Quantization) -> Self {
         Self {
             quantization,
+            layout: Layout::default(),
             only: Vec::new(),
             include: Vec::new(),
             skip: Vec::new(),

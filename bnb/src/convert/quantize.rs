@@ -91,8 +91,9 @@ impl<'a> Conversion<'a> {
             return Err(Error::new(ErrorKind::InvalidOptions, output, cause));
         }
         input.check_complete()?;
-        let selection =
+        let mut selection =
             if stored.is_some() { select_as_stored(input) } else { select(input, options)? };
+        selection.spare(input, options, &options.layout)?;
         let source = match fine_tune {
             Some(fine_tune) => Source::new(input, device).tuned(fine_tune)?,
             None => Source::new(input, device),
@@ -109,14 +110,20 @@ impl<'a> Conversion<'a> {
         self.quantized.contains(name)
     }
 
+    /// The quantized tensors that a [`Layout`](super::Layout) may leave in float. The options name none of them.
+    pub fn may_stay_in_float(&self) -> HashSet<&'a str> {
+        let choices = self.selection.choices.iter().filter(|own| own.can_be_spared(self.options));
+        choices.map(|choice| choice.tensor.name.as_str()).collect()
+    }
+
     /// Whether the adapter changes the tensor `name`.
     pub fn changes(&self, name: &str) -> bool {
         self.source.adapter_changes(name)
     }
 
-    /// Whether the tensor `name` stays in float, but with other values than the input has.
+    /// Whether the [`floats`](Self::floats) of the tensor `name` are other values than the input has.
     pub fn rewrites(&self, name: &str) -> bool {
-        self.source.differs_from_input(name) && !self.quantizes(name)
+        self.source.differs_from_input(name)
     }
 
     /// The values that the codes of the tensor `name` should stand for, with any adapter added.
@@ -136,10 +143,11 @@ impl<'a> Conversion<'a> {
     /// Where this run saves its progress. It holds what an interrupted run saved, if that run had
     /// the same input, options and `settings`. Those are any text that describes the caller's own choices.
     pub fn work(&self, settings: &str) -> Result<Work> {
-        let QuantizeOptions { quantization, only, include, skip, experts, .. } = self.options;
+        let QuantizeOptions { quantization, layout, only, include, skip, experts, .. } =
+            self.options;
         let input = self.source.input.fingerprint()?;
         // The next run compares this text, so a change to its form discards saved work.
-        let options = format!("{:?}", (quantization, only, include, skip, experts));
+        let options = format!("{:?}", (quantization, layout, only, include, skip, experts));
         Ok(Work::new(self.folder.work(), format!("{input} {options} {settings}")))
     }
 
@@ -152,10 +160,16 @@ impl<'a> Conversion<'a> {
         chosen: Option<ChosenCodes>,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<(Report, Option<f64>)> {
-        let Self { source, options, selection, mut folder, .. } = self;
+        let Self { source, options, mut selection, mut folder, .. } = self;
         let input = source.input;
+        let chosen_layout = chosen.as_ref().and_then(|chosen| chosen.layout.clone());
+        if let Some(layout) = &chosen_layout {
+            selection.spare(input, options, layout)?;
+        }
+        let layout = chosen_layout.as_ref().unwrap_or(&options.layout);
         let quantization = options.quantization;
-        let mut encoder = Encoder { source: &source, quantization, survival: Survival::default() };
+        let survival = Survival::default();
+        let mut encoder = Encoder { source: &source, quantization, layout, survival };
         let groups = selection.choices.iter().map(|choice| encoder.specs(choice));
         let groups = groups.collect::<Result<Vec<_>>>()?;
         let mut meter = Meter::new(input, progress);
@@ -174,7 +188,8 @@ impl<'a> Conversion<'a> {
                     let encoded = encoder.encode(choice, parts.transpose()?, writer, advance)?;
                     shape = source.matrix_order(tensor).shape;
                     bytes_out += encoded.json_bytes as u64;
-                    Ok(Outcome::Quantized { relative_error: encoded.relative_error })
+                    let format = encoder.format(tensor);
+                    Ok(Outcome::Quantized { format, relative_error: encoded.relative_error })
                 }
             })?;
             tensors.push(TensorReport {
@@ -188,7 +203,8 @@ impl<'a> Conversion<'a> {
         })?;
         drop(chosen);
         let skip_modules = selection.skip_modules.as_deref();
-        folder.finish(&quantized_config(input.config(), quantization, skip_modules))?;
+        let declared = layout.declared(quantization);
+        folder.finish(&quantized_config(input.config(), declared, skip_modules))?;
         let warnings = warnings(input, options, &selection.choices);
         let report = Report { bytes_in: input.bytes(), bytes_out, tensors, warnings };
         Ok((report, encoder.survival.share()))

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Quantization;
+
 /// How far a conversion has come, in bytes of the tensors that it reads.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -51,6 +53,8 @@ pub enum Outcome {
     /// It was quantized.
     #[non_exhaustive]
     Quantized {
+        /// The format that it got.
+        format: Quantization,
         /// The L2 norm of the change, over that of the tensor. Includes double quantization.
         relative_error: f64,
     },
@@ -90,6 +94,8 @@ pub enum FloatReason {
     Skipped,
     /// The options name other tensors.
     NotSelected,
+    /// The [layout](super::Layout) spares it, because rounding it would cost the most.
+    Sensitive,
 }
 
 /// Why a tensor is not in the output. transformers would not save it either.
@@ -176,6 +182,7 @@ impl fmt::Display for FloatReason {
             Self::Unknown => "not known to be a linear layer",
             Self::Skipped => "skipped on request",
             Self::NotSelected => "not selected",
+            Self::Sensitive => "rounding it would cost the most",
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::role::{Role, is_named_like_expert, module};
 use super::skip_list::{shareable_layers, skip_list};
 use super::split::Split;
-use super::{FloatReason, OmitReason, QuantizeOptions};
+use super::{FloatReason, Layout, OmitReason, QuantizeOptions};
 use crate::Quantization;
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, Error, ErrorKind, Result, TensorInfo};
 use crate::family::{Family, Kind, is_in_side_module, type_name};
@@ -27,6 +27,40 @@ pub(super) struct Selection<'a> {
     pub choices: Vec<Choice<'a>>,
     /// `llm_int8_skip_modules`, unless the library's defaults select the same.
     pub skip_modules: Option<Vec<String>>,
+}
+
+impl Selection<'_> {
+    /// Leaves in float what `layout` spares.
+    pub fn spare(
+        &mut self,
+        input: &Checkpoint,
+        options: &QuantizeOptions,
+        layout: &Layout,
+    ) -> Result<()> {
+        let mut has_changed = false;
+        for choice in &mut self.choices {
+            if layout.in_float.contains(&choice.tensor.name) && choice.can_be_spared(options) {
+                choice.action = Action::Keep(FloatReason::Sensitive);
+                has_changed = true;
+            }
+        }
+        if has_changed {
+            self.skip_modules = skip_list(input, &self.choices)?;
+        }
+        Ok(())
+    }
+}
+
+impl Choice<'_> {
+    /// Whether a layout may leave it in float. Readers need one format for all of a layer's experts.
+    pub fn can_be_spared(&self, options: &QuantizeOptions) -> bool {
+        let mut named = options.only.iter().chain(&options.include);
+        matches!(options.quantization, Quantization::FourBit(_))
+            && self.action == Action::Quantize
+            && self.role == Role::Linear
+            && !self.tensor.is_expert()
+            && !named.any(|pattern| matches(pattern, &self.name))
+    }
 }
 
 pub(super) fn select<'a>(

@@ -1,5 +1,6 @@
 //! `llm_int8_skip_modules`, which tells transformers or diffusers what a checkpoint has in float.
 
+use super::FloatReason;
 use super::role::{Role, module};
 use super::select::{Action, Choice};
 use super::split::Split;
@@ -8,6 +9,9 @@ use crate::family::{Family, diffusers_skips, is_diffusers, side_module_of, spell
 
 /// What most architectures call their output head.
 const USUAL_HEAD: &str = "lm_head";
+/// The first of the layers that vLLM fuses, and the name that it looks for in the list.
+const FUSED_BY_VLLM: [(&str, &str); 2] =
+    [(".q_proj", ".qkv_proj"), (".gate_proj", ".gate_up_proj")];
 
 /// The list for these `choices`, or `None` if the library's defaults choose the same.
 ///
@@ -28,6 +32,11 @@ pub(super) fn skip_list(input: &Checkpoint, choices: &[Choice]) -> Result<Option
             (Action::Quantize, _) => quantized.extend(library_names(input, module)),
             (_, Role::Float(_) | Role::Expert) => {}
             (_, Role::Unknown) => spared.extend(names_of_unknown(input, module)),
+            (Action::Keep(FloatReason::Sensitive), _) => {
+                let names = library_names(input, module);
+                spared.extend(names.iter().filter_map(|name| fused_name(name)));
+                spared.extend(names);
+            }
             _ => spared.extend(library_names(input, module)),
         }
     }
@@ -46,6 +55,12 @@ pub(super) fn skip_list(input: &Checkpoint, choices: &[Choice]) -> Result<Option
     spared.sort_unstable();
     spared.dedup();
     Ok(Some(spared.iter().map(|name| entry(name, &quantized)).collect()))
+}
+
+/// The layer of vLLM that starts with `module`, if it fuses that with others.
+fn fused_name(module: &str) -> Option<String> {
+    let renamed = |(first, fused)| Some(format!("{}{fused}", module.strip_suffix(first)?));
+    FUSED_BY_VLLM.into_iter().find_map(renamed)
 }
 
 /// The linear layers that the file may lack, such as a tied output head.

@@ -349,7 +349,7 @@ fn quantized_on_loading(input: &Checkpoint, format: Quantization) -> Result<Vec<
         None => false,
         // The threshold of int8 has no bearing on the weights.
         Some(Quantization::Int8(_)) => !matches!(format, Quantization::Int8(_)),
-        Some(stored) => stored != format,
+        Some(stored) => !stored.serves_as(format),
     };
     if let Some(other) = input.tensors().iter().find(has_other_format) {
         let cause = "is already quantized in another way";

@@ -70,7 +70,7 @@ impl<'a> Split<'a> {
         let mut specs = Vec::new();
         for (name, _) in (0..self.experts).flat_map(|expert| self.weights(expert)) {
             if self.is_quantized {
-                specs.extend(encoder.quantized_specs(&name, dtype, &self.shape));
+                specs.extend(encoder.quantized_specs(self.tensor, &name, &self.shape)?);
             } else {
                 specs.push(TensorSpec::new(name, file_dtype(dtype), &self.shape));
             }
@@ -100,8 +100,8 @@ impl<'a> Split<'a> {
                     writer.append(&name, bytemuck::cast_slice(matrix))?;
                     continue;
                 }
-                let weight =
-                    Weight::quantize(source.device, matrix, &self.shape, encoder.quantization);
+                let format = encoder.format(self.tensor);
+                let weight = Weight::quantize(source.device, matrix, &self.shape, format);
                 let weight = weight.map_err(failed)?;
                 json_bytes += encoder.write_weight(self.tensor, &name, &weight, writer)?;
                 let exact: Vec<f32> = matrix.iter().map(|value| value.to_f32()).collect();

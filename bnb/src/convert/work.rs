@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use safetensors::Dtype;
 
+use super::Layout;
 use crate::checkpoint::{
     Error, FourBitLayout, Metadata, Result, Shards, TensorFile, TensorSpec, write_tensor_file,
 };
-use crate::{Config4bit, Element, Parts4bit};
+use crate::{Config4bit, Element, Parts4bit, StoredScales};
 
 const SETTINGS: &str = "settings";
 const STEP: &str = "step";
@@ -25,11 +26,15 @@ pub struct Work {
 
 /// The 4-bit tensors that [`Work::save_codes`] saved, which
 /// [`Conversion::finish`](super::Conversion::finish) writes in place of the nearest codes.
-pub struct ChosenCodes(Shards);
+pub struct ChosenCodes {
+    shards: Shards,
+    /// The layout that the codes have, if it was chosen with them. It replaces that of the options.
+    pub layout: Option<Layout>,
+}
 
 impl ChosenCodes {
     pub(super) fn get(&self, name: &str) -> Option<Result<Parts4bit>> {
-        FourBitLayout::load_named(name, &self.0)
+        FourBitLayout::load_named(name, &self.shards)
     }
 }
 
@@ -79,15 +84,36 @@ impl Work {
         Some((step, lists))
     }
 
-    /// Saves the named tensors that step number `step` has quantized in the format `config`.
-    /// Steps count from 0.
-    pub fn save_codes(
-        &self,
-        step: usize,
-        config: Config4bit,
-        tensors: &[(String, Parts4bit)],
-    ) -> Result<()> {
+    /// Replaces the file `name` with lists of values, which can be loaded one by one.
+    pub fn save_keyed<T: Element>(&self, name: &str, lists: &[(String, Vec<T>)]) -> Result<()> {
+        let spec = |(key, values): &(String, Vec<T>)| {
+            TensorSpec::new(key, Dtype::U8, &[size_of_val(values.as_slice())])
+        };
+        let specs = lists.iter().map(spec).collect();
+        write_tensor_file(&self.folder.join(name), self.metadata(0), specs, |writer| {
+            for (key, values) in lists {
+                writer.append(key, bytemuck::cast_slice(values))?;
+            }
+            Ok(())
+        })
+    }
+
+    /// The list `key` that [`save_keyed`](Self::save_keyed) wrote under `name`, if it can be used.
+    pub fn load_keyed<T: Element>(&self, name: &str, key: &str) -> Option<Vec<T>> {
+        self.open(name)?.tensors().find(|tensor| tensor.name == key)?.to_vec().ok()
+    }
+
+    /// Whether the file `name` can be used.
+    pub fn has(&self, name: &str) -> bool {
+        self.open(name).is_some()
+    }
+
+    /// Saves the named tensors that step number `step` has quantized. Steps count from 0.
+    pub fn save_codes(&self, step: usize, tensors: &[(String, Parts4bit)]) -> Result<()> {
         let layout = |name: &str, parts: &Parts4bit| {
+            let config = Config4bit::new(parts.quant_type)
+                .with_block_size(parts.block_size)
+                .with_double_quant(matches!(parts.scales, StoredScales::Nested(_)));
             FourBitLayout::new(name, config, parts.dtype, &parts.shape)
         };
         let specs = tensors.iter().flat_map(|(name, parts)| layout(name, parts).specs()).collect();
@@ -108,7 +134,7 @@ impl Work {
             let file = self.open(&codes_file(step))?;
             shards.add(file).ok()?;
         }
-        Some(ChosenCodes(shards))
+        Some(ChosenCodes { shards, layout: None })
     }
 }
 
