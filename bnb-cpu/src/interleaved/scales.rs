@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bnb_core::format::{CodeMap, NESTED_BLOCK};
+use bnb_core::format::NESTED_BLOCK;
 use bnb_core::reference::{Host4bit, HostScales};
 use bnb_core::{Float, Floats};
 use bytemuck::{Pod, Zeroable};
@@ -13,12 +13,14 @@ use half::{bf16, f16};
 
 use super::Geometry;
 use super::pack::Part;
-use crate::simd::{GROUP, LANES, Lane, Line, Pairs, Simd, with_floats};
+use crate::simd::{ByteTable, GROUP, LANES, Lane, Line, Pairs, Simd, with_floats};
 
 /// A strip's nested scales are decoded with a window of absmax values that lies in registers. Most
 /// strips need only the short window, and one that outgrows the long one keeps `f32` scales.
 const SHORT_WINDOW: usize = LANES;
 const LONG_WINDOW: usize = 128;
+/// Looking the codes of this many lines up together costs little more than one line alone.
+const LOOKED_UP_LINES: usize = 4;
 
 /// Whether a window of this length holds the absmax values of any strip.
 fn fits_window(lines_per_strip: usize, window: usize) -> bool {
@@ -64,8 +66,9 @@ enum Values<'a> {
 
 #[derive(Clone, Copy)]
 struct Nested<'a> {
-    codes: &'a [[u8; LANES]],
-    map: &'a CodeMap,
+    /// With the bytes that follow them, since the last few lines are looked up with some of those.
+    codes: &'a [u8],
+    map: &'a ByteTable,
     strips: &'a [NestedStrip],
     absmax: &'a [f32],
     /// Where each row's scales start among those of its strip.
@@ -117,7 +120,7 @@ impl Format {
         }
         let absmax: usize = parts.iter().map(|part| absmax_count(part, geometry)).sum();
         let strips = geometry.strips * size_of::<NestedStrip>();
-        lines + size_of::<CodeMap>() + strips + (absmax + LONG_WINDOW) * size_of::<f32>()
+        padded(lines) + size_of::<ByteTable>() + strips + (absmax + LONG_WINDOW) * size_of::<f32>()
     }
 
     /// Fills `bytes`, which are zero, with the scales of `parts`.
@@ -129,6 +132,11 @@ impl Format {
             Self::Nested => write_nested(geometry, parts, bytes),
         }
     }
+}
+
+/// The bytes of nested codes, with the padding that aligns the map after them.
+fn padded(code_bytes: usize) -> usize {
+    code_bytes.next_multiple_of(align_of::<ByteTable>())
 }
 
 /// Whether the tensor has plain scales that `T` holds exactly.
@@ -171,8 +179,8 @@ fn write_plain<T: Float>(geometry: Geometry, parts: &[Part<'_>], bytes: &mut [u8
 
 fn write_nested(geometry: Geometry, parts: &[Part<'_>], bytes: &mut [u8]) {
     let per_strip = geometry.scales_per_row() * LANES;
-    let (lines, rest) = bytes.split_at_mut(geometry.strips * per_strip);
-    let (own_map, rest) = rest.split_at_mut(size_of::<CodeMap>());
+    let (lines, rest) = bytes.split_at_mut(padded(geometry.strips * per_strip));
+    let (own_map, rest) = rest.split_at_mut(size_of::<ByteTable>());
     let (strips, all_absmax) = rest.split_at_mut(geometry.strips * size_of::<NestedStrip>());
     write_lines(geometry, parts, lines.as_chunks_mut().0, |tensor, block| match tensor.scales {
         HostScales::Nested { codes, .. } => codes[block],
@@ -184,7 +192,7 @@ fn write_nested(geometry: Geometry, parts: &[Part<'_>], bytes: &mut [u8]) {
     let mut earlier_absmax = 0;
     for part in parts {
         let HostScales::Nested { absmax, map, offset, .. } = part.tensor.scales else { continue };
-        own_map.copy_from_slice(bytemuck::bytes_of(map));
+        own_map.copy_from_slice(bytemuck::bytes_of(&ByteTable::new(map)));
         all_absmax[earlier_absmax..][..absmax.len()].copy_from_slice(absmax);
         for (index, strip) in (0..part.rows.div_ceil(LANES)).zip(&mut strips) {
             let first_scale = index * per_strip;
@@ -201,19 +209,20 @@ impl<'a> ScaleLines<'a> {
         let format = Format::ALL.into_iter().find(|&known| known as u32 == format)?;
         let lines_per_strip = geometry.scales_per_row();
         let line_bytes = format.line_bytes();
-        let (bytes, rest) =
-            bytes.split_at_checked(geometry.strips * lines_per_strip * line_bytes)?;
+        let all_bytes = bytes;
+        let bytes = all_bytes.get(..geometry.strips * lines_per_strip * line_bytes)?;
         let values = match format {
             Format::F32 => Values::Plain(Floats::F32(bytemuck::cast_slice(bytes))),
             Format::F16 => Values::Plain(Floats::F16(bytemuck::cast_slice(bytes))),
             Format::BF16 => Values::Plain(Floats::BF16(bytemuck::cast_slice(bytes))),
             Format::Nested => {
-                let (map, rest) = rest.split_at_checked(size_of::<CodeMap>())?;
+                let rest = all_bytes.get(padded(bytes.len())..)?;
+                let (map, rest) = rest.split_at_checked(size_of::<ByteTable>())?;
                 let (strips, absmax) =
                     rest.split_at_checked(geometry.strips * size_of::<NestedStrip>())?;
                 Values::Nested(Nested {
-                    codes: bytes.as_chunks().0,
-                    map: bytemuck::from_bytes(map),
+                    codes: all_bytes,
+                    map: bytemuck::try_from_bytes(map).ok()?,
                     strips: bytemuck::cast_slice(strips),
                     absmax: bytemuck::try_cast_slice(absmax).ok()?,
                     row_starts: std::array::from_fn(|row| (row * lines_per_strip) as i32),
@@ -245,10 +254,7 @@ impl<'a> ScaleLines<'a> {
             #[inline(always)]
             || {
                 for (strip, lines) in strips.zip(lines.chunks_mut(self.lines_per_strip)) {
-                    let mut reader = self.reader(s, strip);
-                    for line in lines {
-                        s.store(line, reader.next(s));
-                    }
+                    self.reader(s, strip).read(s, lines);
                 }
             },
         );
@@ -297,32 +303,45 @@ pub struct ScaleReader<'a> {
 }
 
 impl ScaleReader<'_> {
+    /// Fills `lines` with the next ones.
     #[inline(always)]
-    pub fn next<S: Simd>(&mut self, s: S) -> S::F32 {
-        let line = self.line;
-        self.line += 1;
+    pub fn read<S: Simd>(&mut self, s: S, lines: &mut [Line]) {
         match &self.scales.values {
-            Values::Plain(scales) => {
-                with_floats!(Floats, *scales, |scales| Lane::load(s, &scales.as_chunks().0[line]))
+            Values::Plain(scales) => with_floats!(Floats, *scales, |scales| {
+                for (line, stored) in lines.iter_mut().zip(&scales.as_chunks().0[self.line..]) {
+                    s.store(line, Lane::load(s, stored));
+                }
+            }),
+            Values::Nested(nested) if fits_window(self.scales.lines_per_strip, SHORT_WINDOW) => {
+                self.read_nested(s, nested, &self.absmax.as_chunks::<SHORT_WINDOW>().0[0], lines);
             }
-            Values::Nested(nested) => {
-                let values = s.lookup(nested.map, s.load_u8(&nested.codes[line]));
-                let absmax = self.next_absmax(s, nested);
-                let scales = s.add(s.mul(values, absmax), s.splat(self.offset));
-                s.min(s.splat(f32::MAX), scales)
-            }
+            Values::Nested(nested) => self.read_nested(s, nested, self.absmax, lines),
         }
+        self.line += lines.len();
+        self.position += lines.len() as i32;
     }
 
     #[inline(always)]
-    fn next_absmax<S: Simd>(&mut self, s: S, nested: &Nested<'_>) -> S::F32 {
-        let positions = s.add_int(s.load_int(&nested.row_starts), s.splat_int(self.position));
-        self.position += 1;
-        let indices = s.shift_right(positions, NESTED_BLOCK.ilog2() as i32);
-        if fits_window(self.scales.lines_per_strip, SHORT_WINDOW) {
-            s.lookup(&self.absmax.as_chunks::<SHORT_WINDOW>().0[0], indices)
-        } else {
-            s.lookup(self.absmax, indices)
+    fn read_nested<S: Simd, const WINDOW: usize>(
+        &self,
+        s: S,
+        nested: &Nested<'_>,
+        window: &[f32; WINDOW],
+        lines: &mut [Line],
+    ) {
+        let offset = s.splat(self.offset);
+        let mut positions = s.add_int(s.load_int(&nested.row_starts), s.splat_int(self.position));
+        let codes = nested.codes[self.line * LANES..].as_chunks().0;
+        for (lines, codes) in lines.chunks_mut(LOOKED_UP_LINES).zip(codes) {
+            let values = s.lookup_bytes(nested.map, codes);
+            // A loop of a fixed length is unrolled, which keeps the values in registers.
+            for (index, &values) in values.iter().enumerate() {
+                let Some(line) = lines.get_mut(index) else { break };
+                let groups = s.shift_right(positions, NESTED_BLOCK.ilog2() as i32);
+                let scales = s.add(s.mul(values, s.lookup(window, groups)), offset);
+                s.store(line, s.min(s.splat(f32::MAX), scales));
+                positions = s.add_int(positions, s.splat_int(1));
+            }
         }
     }
 }

@@ -66,6 +66,7 @@ pub type Line = [f32; LANES];
 pub type Pairs = [i32; LANES];
 
 /// 256 floats, arranged for [`Simd::lookup_bytes`].
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct ByteTable {
     pub values: [f32; 256],

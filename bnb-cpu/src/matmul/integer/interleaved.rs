@@ -14,6 +14,12 @@ use crate::simd::{Arithmetic, LANES, Line, Pairs, Simd, Sums, WORDS};
 
 /// How far ahead of its reads the direct kernel prefetches.
 const PREFETCH_GROUPS: usize = 8;
+/// It decodes the scales of this many groups at a time, while the memory is busy with later codes.
+const SCALED_GROUPS: usize = 16;
+
+/// Room for those scales.
+#[repr(align(64))]
+struct DecodedScales([Line; 2 * SCALED_GROUPS]);
 
 /// A repacked matrix, with its table as integers. Every block of rows must start a strip.
 pub struct Strips<'a, S: Simd, A: Arithmetic<S, L>, const L: usize> {
@@ -191,8 +197,9 @@ impl<S: Simd, A: Arithmetic<S, L>, const L: usize> RegisterTile<S>
         first: usize,
         sums: &mut [[Line; N]; R],
     ) {
+        let mut scales = DecodedScales([[0.0; LANES]; _]);
         for v in first..(first + V).min(self.rows.len().div_ceil(LANES)) {
-            self.multiply_strip(s, v, sums);
+            self.multiply_strip(s, v, &mut scales, sums);
         }
     }
 }
@@ -204,6 +211,7 @@ impl<S: Simd, A: Arithmetic<S, L>, const L: usize> DirectBlock<'_, '_, S, A, L> 
         &self,
         s: S,
         v: usize,
+        DecodedScales(scales): &mut DecodedScales,
         sums: &mut [[Line; N]; R],
     ) {
         let Across { weights, inputs } = self.across;
@@ -211,9 +219,9 @@ impl<S: Simd, A: Arithmetic<S, L>, const L: usize> DirectBlock<'_, '_, S, A, L> 
         let arithmetic = table.arithmetic;
         let groups = weights.matrix.geometry.groups_per_row;
         let has_two_blocks = weights.matrix.geometry.scales_per_group == 2;
+        let per_group = 1 + usize::from(has_two_blocks);
         let index = self.rows.start / LANES + v;
         let strip = weights.matrix.strip(index);
-        // Scales are decoded as they are needed, while the memory is busy with later codes.
         let mut scale_reader = weights.matrix.scales.reader(s, index);
         let first_group = index * groups;
         let integers = &inputs.integers.as_chunks::<R>().0[..groups];
@@ -226,9 +234,14 @@ impl<S: Simd, A: Arithmetic<S, L>, const L: usize> DirectBlock<'_, '_, S, A, L> 
                 #[inline(always)]
                 |address| s.prefetch(address),
             );
-            weights.prefetch_scales(s, first_group + group + 2 * PREFETCH_GROUPS);
-            let first_scale = scale_reader.next(s);
-            let second_scale = if has_two_blocks { scale_reader.next(s) } else { first_scale };
+            weights.prefetch_scales(s, first_group + group + SCALED_GROUPS + PREFETCH_GROUPS);
+            let place = group % SCALED_GROUPS;
+            if place == 0 {
+                let count = SCALED_GROUPS.min(groups - group);
+                scale_reader.read(s, &mut scales[..count * per_group]);
+            }
+            let first_scale = s.load(&scales[place * per_group]);
+            let second_scale = s.load(&scales[place * per_group + per_group - 1]);
             if inputs.has_outliers()
                 && let outliers @ [_, ..] = inputs.outliers(group)
             {
