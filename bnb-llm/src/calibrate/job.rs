@@ -144,14 +144,8 @@ impl Job<'_> {
     fn chooser(&self, model: &Model) -> Result<Option<Chooser<'_>>> {
         let is_float = self.input.quantization().is_none();
         let Some(bits) = self.options.bits.filter(|_| is_float) else { return Ok(None) };
-        let least_block = match self.trained_over() {
-            Some(Quantization::FourBit(trained)) if super::knob!("KEEPB", 1.0) > 0.0 => {
-                trained.block_size.get()
-            }
-            _ => 0,
-        };
         let groups = groups(model, self.conversion);
-        Chooser::new(self.input, groups, bits, self.config.double_quant, least_block).map(Some)
+        Chooser::new(self.input, groups, bits, self.config.double_quant).map(Some)
     }
 
     /// Sequences from the user's data, if there is any.

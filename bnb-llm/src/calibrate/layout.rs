@@ -7,15 +7,18 @@ use bnb::convert::{Conversion, Layout, Work};
 use bnb::{BlockSize, Queue};
 use bnb_core::format::NESTED_BLOCK;
 
+use super::PLAIN_BITS;
 use super::budget::{Offer, spend};
 use super::grid::largest_magnitude;
 use super::groups::{Group, Member, Outputs};
 use super::sensitivity::Sensitivities;
 use crate::{Error, Result};
 
-/// The block sizes to choose from, largest first, each with the share of the error that the search
-/// for its scale leaves. Larger blocks would save a sixteenth of a bit at most.
-const BLOCKS: [(usize, f64); 2] = [(64, 1.0), (32, 0.9)];
+/// Blocks have the usual size or this one, the least that readers take. Larger ones would save a
+/// sixteenth of a bit at most.
+const SMALL_BLOCK: usize = 32;
+/// With fewer values, the search for a scale has more luck, and leaves this share of the error.
+const SMALL_BLOCK_LUCK: f64 = 0.9;
 /// What nesting adds to each tensor: a table of 256 floats, two entries in the file's header, and JSON.
 const NESTING_BYTES: usize = 1024 + 400;
 const FILE: &str = "layout";
@@ -29,8 +32,6 @@ pub struct Chooser<'a> {
     /// The bytes for all groups.
     budget: u64,
     double_quant: bool,
-    /// No block is smaller.
-    least_block: usize,
 }
 
 impl<'a> Chooser<'a> {
@@ -40,21 +41,22 @@ impl<'a> Chooser<'a> {
         groups: Vec<Group>,
         bits: f64,
         must_nest: bool,
-        least_block: usize,
     ) -> Result<Self> {
         let mut weights = 0;
         for member in groups.iter().flat_map(|group| &group.members) {
             weights += len(input.tensor(&member.tensor)?);
         }
         let budget = (bits * weights as f64 / 8.0).ceil() as u64;
-        let mut chooser = Self { input, groups, budget, double_quant: false, least_block };
+        let mut chooser = Self { input, groups, budget, double_quant: false };
 
         // Only in a tiny model does nesting cost more than it saves.
         let plain_bytes = chooser.least_bytes()?;
         chooser.double_quant = true;
         chooser.double_quant = must_nest || chooser.least_bytes()? < plain_bytes;
         let least_bytes = chooser.least_bytes()?;
-        if least_bytes > budget.max(plain_bytes * u64::from(bits >= super::PLAIN_BITS)) {
+        // A last block that is not full takes a little more than its share, as it does in plain NF4.
+        let is_like_plain = bits >= PLAIN_BITS && least_bytes <= plain_bytes;
+        if least_bytes > budget && !is_like_plain {
             let least = (800.0 * least_bytes as f64 / weights as f64).ceil() / 100.0;
             return Err(Error::Data(format!(
                 "this model does not fit in {bits} bits for each weight; it needs {least}"
@@ -100,12 +102,9 @@ impl<'a> Chooser<'a> {
             row_lens.push(self.row_len(member)?);
         }
         // A block that crosses rows cannot have its scale searched, and slows every reader down.
-        let fits = |size: &usize| row_lens.iter().all(|len| len.is_multiple_of(*size));
-        let sizes = BLOCKS.map(|(size, _)| size).into_iter();
-        let sizes = sizes.filter(|&size| size >= self.least_block.min(BlockSize::DEFAULT.get()));
-        let mut formats = Vec::new();
-        for size in sizes.filter(|size| *size == BlockSize::DEFAULT.get() || fits(size)) {
-            formats.push(Some(BlockSize::new(size)?));
+        let mut formats = vec![Some(BlockSize::DEFAULT)];
+        if row_lens.iter().all(|len| len.is_multiple_of(SMALL_BLOCK)) {
+            formats.push(Some(BlockSize::new(SMALL_BLOCK)?));
         }
         if group.may_stay_in_float {
             formats.push(None);
@@ -186,7 +185,7 @@ fn len(tensor: &TensorInfo) -> usize {
 
 /// In proportion to the squared error of rounding `row`. A block's step follows its largest value.
 fn squared_error(row: &[f32], block_size: usize) -> f64 {
-    let share = BLOCKS.iter().find(|(size, _)| *size == block_size).map_or(1.0, |known| known.1);
+    let share = if block_size == SMALL_BLOCK { SMALL_BLOCK_LUCK } else { 1.0 };
     let error = |block: &[f32]| block.len() as f64 * f64::from(largest_magnitude(block)).powi(2);
     share * row.chunks(block_size).map(error).sum::<f64>()
 }

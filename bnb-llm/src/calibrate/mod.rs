@@ -21,16 +21,6 @@
 //! in floats. Each finished block is saved beside the output, and the same call takes an interrupted
 //! run up from there.
 
-macro_rules! knob {
-    ($name:literal, $default:expr) => {{
-        static V: std::sync::LazyLock<f32> = std::sync::LazyLock::new(|| {
-            std::env::var($name).map_or($default, |v| v.parse().unwrap())
-        });
-        *V
-    }};
-}
-pub(crate) use knob;
-
 mod block;
 mod budget;
 mod experts;

@@ -14,7 +14,7 @@ use crate::matrix::{median, product, squared_rows};
 use crate::model::Projection;
 
 /// What a direction that an adapter reads counts for, in medians of the Hessian's diagonal.
-const ADAPTER_WEIGHT: f32 = 50.0;
+const ADAPTER_WEIGHT: f32 = 250.0;
 
 impl BlockJob<'_> {
     /// Whether the tensor `name` gets codes.
