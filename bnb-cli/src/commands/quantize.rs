@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use bnb::convert::{self, FloatReason, Outcome, QuantizeOptions, Report, TensorReport, Warning};
+use bnb::convert::{
+    self, FloatReason, Layout, Outcome, QuantizeOptions, Report, TensorReport, Warning,
+};
 use bnb::{BlockSize, ConfigInt8, Quantization};
 use bnb_llm::calibrate::{self, Kl};
 use serde_json::{Value, json};
@@ -38,7 +40,7 @@ pub struct Args {
     /// Quantize the experts of a mixture too, which plain transformers cannot load
     #[arg(long)]
     experts: bool,
-    /// Choose a layout and nf4 or fp4 codes that keep the model's outputs near the float model's; needs no data
+    /// Choose a layout and nf4 or fp4 codes that keep the model's outputs near the float model's; needs no data. With --block-size or --double-quant, it chooses only the codes
     #[arg(long, group = "calibration")]
     calibrate: bool,
     #[command(flatten)]
@@ -83,11 +85,13 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         );
         ensure!(!args.calibration.has_bits(), merge::KEEPS_ITS_LAYOUT);
     }
-    let is_open = args.block_size.is_none() && args.threshold.is_none();
+    let names_format = args.block_size.is_some() || args.threshold.is_some();
     let chooses_layout = args.calibrate && input.quantization().is_none();
-    if is_open && !chooses_layout {
+    if !names_format && !chooses_layout {
         merge::keep_layout(&mut options, input);
     }
+
+    let has_layout = args.calibrate || options.layout != Layout::default();
 
     let out = &args.out;
     let (report, kl) = if args.calibrate {
@@ -115,7 +119,7 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
     let printed = if shared.json {
         output::json(&to_json(&report, kl))
     } else {
-        print(&report, args.calibrate, kl.filter(|_| fine_tune.is_none()), out)
+        print(&report, has_layout, kl.filter(|_| fine_tune.is_none()), out)
     };
     // Last, where a long table cannot scroll them away, and even if nobody reads that table.
     for warning in &report.warnings {
@@ -173,7 +177,7 @@ fn to_json(report: &Report, kl: Option<Kl>) -> Value {
     object
 }
 
-fn print(report: &Report, is_calibrated: bool, kl: Option<Kl>, out: &Path) -> Result<()> {
+fn print(report: &Report, has_layout: bool, kl: Option<Kl>, out: &Path) -> Result<()> {
     let is_vector = |tensor: &&TensorReport| {
         tensor.shape.len() < 2 && tensor.outcome == Outcome::Float(FloatReason::NotLinear)
     };
@@ -181,7 +185,7 @@ fn print(report: &Report, is_calibrated: bool, kl: Option<Kl>, out: &Path) -> Re
     let mut rows = Vec::new();
     for tensor in listed {
         let (outcome, reason, error) = verdict(tensor);
-        let blocks = block_size(tensor).filter(|_| is_calibrated);
+        let blocks = block_size(tensor).filter(|_| has_layout);
         let note = reason.map(|reason| format!("{outcome}: {reason}"));
         let note = note.or(blocks.map(|size| format!("blocks of {size}")));
         rows.push([
@@ -217,7 +221,7 @@ fn print(report: &Report, is_calibrated: bool, kl: Option<Kl>, out: &Path) -> Re
         output::bytes(report.bytes_out),
         out.display(),
     ))?;
-    if is_calibrated {
+    if has_layout {
         calibration::print_layout(report)?;
     }
     let Some(Kl { before, after, .. }) = kl else { return Ok(()) };

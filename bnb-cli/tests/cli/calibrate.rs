@@ -90,7 +90,8 @@ fn every_way_to_merge_into_a_calibrated_model_keeps_its_layout() {
     let quantize = ["quantize", "--quant", "nf4"];
     for (command, input) in [(requantize, &adapter), (quantize, &adapter), (quantize, &floats)] {
         let out = tempdir().unwrap();
-        bnb(command).arg(input).arg(out.path()).succeeds();
+        let text = bnb(command).arg(input).arg(out.path()).succeeds();
+        assert!(text.contains("In float: model.layers."), "{text}");
         assert_eq!(formats(out.path()), formats(&base), "{command:?} {input:?}");
     }
     bnb(requantize).args([&adapter, &home.path().join("out")]).arg("--bits=5").exits(2);

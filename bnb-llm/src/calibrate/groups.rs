@@ -49,8 +49,8 @@ pub fn groups(model: &Model, conversion: &Conversion<'_>) -> Vec<Group> {
     }
     let free = conversion.may_stay_in_float();
     for Group { members, may_stay_in_float } in &mut groups {
-        members.retain(|member| conversion.quantizes(&member.tensor));
         *may_stay_in_float &= members.iter().all(|member| free.contains(member.tensor.as_str()));
+        members.retain(|member| conversion.quantizes(&member.tensor));
     }
     groups.retain(|group| !group.members.is_empty());
     groups

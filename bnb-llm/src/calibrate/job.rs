@@ -1,4 +1,4 @@
-//! A whole calibration: sampling, each block in turn, and the measurement.
+//! A whole calibration: sampling, the survey and the layout, each block in turn, and the measurement.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

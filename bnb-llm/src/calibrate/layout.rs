@@ -50,10 +50,9 @@ impl<'a> Chooser<'a> {
         let mut chooser = Self { input, groups, budget, double_quant: false };
 
         // Only in a tiny model does nesting cost more than it saves.
-        let plain_bytes = chooser.least_bytes()?;
-        chooser.double_quant = true;
-        chooser.double_quant = must_nest || chooser.least_bytes()? < plain_bytes;
-        let least_bytes = chooser.least_bytes()?;
+        let plain_bytes = chooser.least_bytes(false)?;
+        chooser.double_quant = must_nest || chooser.least_bytes(true)? < plain_bytes;
+        let least_bytes = chooser.least_bytes(chooser.double_quant)?;
         // A last block that is not full takes a little more than its share, as it does in plain NF4.
         let is_like_plain = bits >= PLAIN_BITS && least_bytes <= plain_bytes;
         if least_bytes > budget && !is_like_plain {
@@ -78,7 +77,7 @@ impl<'a> Chooser<'a> {
             let costs = self.costs(queue, conversion, &mut sensitivities, group, &formats)?;
             let mut offers = Vec::new();
             for (&format, cost) in formats.iter().zip(costs) {
-                offers.push(Offer { bytes: self.bytes(group, format)?, cost });
+                offers.push(Offer { bytes: self.bytes(group, format, self.double_quant)?, cost });
             }
             all_formats.push(formats);
             all_offers.push(offers);
@@ -117,31 +116,23 @@ impl<'a> Chooser<'a> {
         Ok(shape.last().copied().unwrap_or(1))
     }
 
-    fn least_bytes(&self) -> Result<u64> {
-        self.groups.iter().map(|group| self.bytes(group, Some(BlockSize::DEFAULT))).sum()
+    fn least_bytes(&self, double_quant: bool) -> Result<u64> {
+        let bytes = |group| self.bytes(group, Some(BlockSize::DEFAULT), double_quant);
+        self.groups.iter().map(bytes).sum()
     }
 
     /// The bytes of `group`, apart from those that any 4-bit tensor has for its name and its table.
-    fn bytes(&self, group: &Group, format: Format) -> Result<u64> {
+    fn bytes(&self, group: &Group, format: Format, double_quant: bool) -> Result<u64> {
         let mut bytes = 0;
         for member in &group.members {
             let tensor = self.input.tensor(&member.tensor)?;
             bytes += match format {
-                Some(block_size) => self.quantized_bytes(len(tensor), block_size) as u64,
+                Some(block_size) => quantized_bytes(len(tensor), block_size, double_quant) as u64,
                 // The skip list in `config.json` grows too.
                 None => tensor.bytes + 2 * tensor.name.len() as u64,
             };
         }
         Ok(bytes)
-    }
-
-    fn quantized_bytes(&self, len: usize, block_size: BlockSize) -> usize {
-        let blocks = block_size.count(len);
-        let scale_bytes = match self.double_quant {
-            true => blocks + size_of::<f32>() * blocks.div_ceil(NESTED_BLOCK) + NESTING_BYTES,
-            false => size_of::<f32>() * blocks,
-        };
-        len.div_ceil(2) + scale_bytes
     }
 
     /// The divergence to expect from `group` in each of the `formats`.
@@ -177,6 +168,15 @@ impl<'a> Chooser<'a> {
         }
         Ok(costs)
     }
+}
+
+fn quantized_bytes(len: usize, block_size: BlockSize, double_quant: bool) -> usize {
+    let blocks = block_size.count(len);
+    let scale_bytes = match double_quant {
+        true => blocks + size_of::<f32>() * blocks.div_ceil(NESTED_BLOCK) + NESTING_BYTES,
+        false => size_of::<f32>() * blocks,
+    };
+    len.div_ceil(2) + scale_bytes
 }
 
 fn len(tensor: &TensorInfo) -> usize {

@@ -17,9 +17,10 @@
 //! # Ok::<(), bnb_llm::Error>(())
 //! ```
 //!
-//! The model is calibrated one *block*, or decoder layer, at a time, and only that block is in memory
-//! in floats. Each finished block is saved beside the output, and the same call takes an interrupted
-//! run up from there.
+//! The plainly quantized model first writes some text and takes its gradient, from which the layout is
+//! chosen. Then the model is calibrated one *block*, or decoder layer, at a time, and only that block
+//! is in memory. Each finished block is saved beside the output, and the same call takes an
+//! interrupted run up from there.
 
 mod block;
 mod budget;

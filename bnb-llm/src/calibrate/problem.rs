@@ -208,6 +208,7 @@ impl Problem {
             }
             let errors = target.codes.round(queue, &self.hessian, &rows, &shifted)?;
             let errors = queue.download::<f32>(&errors)?;
+            // Each shift gives way to its weight's error, which is the shifted one's less the shift.
             for (shift, error) in own_shifts.into_iter().flatten().zip(errors) {
                 *shift = error - *shift;
             }

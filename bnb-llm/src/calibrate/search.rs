@@ -1,6 +1,6 @@
 //! Finds the scale of a block by rounding it under many.
 //!
-//! How near its 32 values come to the grid is a matter of luck, and the best of many scales leaves far
+//! How near its few values come to the grid is a matter of luck, and the best of many scales leaves far
 //! less error than a typical one. That luck holds only for the very values that are rounded, so each
 //! trial hands errors from column to column as the rounding will.
 

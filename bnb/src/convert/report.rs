@@ -96,6 +96,8 @@ pub enum FloatReason {
     NotSelected,
     /// The [layout](super::Layout) spares it, because rounding it would cost the most.
     Sensitive,
+    /// It is a linear layer that a quantized input has in float.
+    AsStored,
 }
 
 /// Why a tensor is not in the output. transformers would not save it either.
@@ -182,6 +184,7 @@ impl fmt::Display for FloatReason {
             Self::Unknown => "not known to be a linear layer",
             Self::Skipped => "skipped on request",
             Self::NotSelected => "not selected",
+            Self::AsStored => "the quantized model has it in float",
             Self::Sensitive => "rounding it would cost the most",
         })
     }

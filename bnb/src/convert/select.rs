@@ -126,8 +126,13 @@ fn check_architecture(input: &Checkpoint, options: &QuantizeOptions) -> Result<(
 pub(super) fn select_as_stored<'a>(input: &'a Checkpoint) -> Selection<'a> {
     let choice = |tensor: &'a TensorInfo| {
         let TensorInfo { name, quantization, .. } = tensor;
-        let action =
-            quantization.map_or(Action::Keep(FloatReason::NotSelected), |_| Action::Quantize);
+        let action = match quantization {
+            Some(_) => Action::Quantize,
+            None if Role::of(input, tensor, name) == Role::Linear => {
+                Action::Keep(FloatReason::AsStored)
+            }
+            None => Action::Keep(FloatReason::NotSelected),
+        };
         Choice { tensor, name: name.clone(), action, role: Role::Unknown }
     };
     let listed = input.config()["quantization_config"]["llm_int8_skip_modules"].clone();

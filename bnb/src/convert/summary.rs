@@ -17,7 +17,7 @@ pub struct LayoutSummary {
     pub double_quant: bool,
     /// How many tensors have each block size.
     pub block_sizes: BTreeMap<usize, usize>,
-    /// The tensors that the [layout](super::Layout) has spared.
+    /// The linear layers that the [layout](super::Layout), or that of a quantized input, has spared.
     pub in_float: Vec<String>,
 }
 
@@ -33,7 +33,7 @@ impl Report {
                     summary.double_quant |= config.double_quant;
                     *summary.block_sizes.entry(config.block_size.get()).or_default() += 1;
                 }
-                Outcome::Float(FloatReason::Sensitive) => {
+                Outcome::Float(FloatReason::Sensitive | FloatReason::AsStored) => {
                     summary.in_float.push(tensor.name.clone())
                 }
                 _ => continue,
