@@ -69,7 +69,7 @@ fn folder_bytes(folder: impl AsRef<Path>) -> u64 {
 }
 
 fn declared(folder: &TempDir) -> Value {
-    let config: Value = read_json(&folder.path().join("config.json")).unwrap();
+    let config: Value = read_json(folder.path().join("config.json")).unwrap();
     config["quantization_config"].clone()
 }
 
