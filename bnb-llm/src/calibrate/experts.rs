@@ -165,10 +165,7 @@ impl BlockJob<'_> {
 
         let mut moments = Moments::new(self.queue, hidden_size, None)?;
         let quantized = Vec::from_iter(quantized_outputs(expert.gate_up));
-        let mut outputs = match quantized.len() == expert.gate_up.len() {
-            true => OutputMoments::paired(self.queue, gate_up.out_features())?,
-            false => OutputMoments::apart(self.queue, quantized)?,
-        };
+        let mut outputs = OutputMoments::gate_up(self.queue, quantized, gate_up.out_features())?;
         for slots in pieces(expert.slots.rows.len(), ROWS) {
             let rows = routed.pick(self.queue, expert.slots, slots)?;
             let projected = gate_up.forward_on(self.queue, &rows.inputs, Precision::Strict)?;

@@ -113,11 +113,13 @@ impl Job<'_> {
         let chooser = self.chooser(&llm.model)?;
         let mut samples = match Samples::load(work) {
             Some(samples) => samples,
-            None => Samples::write(llm, self.tokens(), seed, &mut |done, total| {
-                progress(Phase::Sampling, done, total);
-            })?,
+            None => {
+                let mut report = |done, total| progress(Phase::Sampling, done, total);
+                let samples = Samples::write(llm, self.tokens(), seed, &mut report)?;
+                samples.save(work)?;
+                samples
+            }
         };
-        samples.save(work)?;
         samples.taught.extend(users_text);
         for tokens in &samples.taught {
             llm.model.check_tokens(tokens)?;
@@ -242,7 +244,7 @@ impl Job<'_> {
 
     /// The model that writes and surveys. Quantized, it needs less memory and is faster.
     fn plain_model(&self, tokenizer: Tokenizer, chat: Chat) -> Result<LanguageModel> {
-        let is_float = self.input.tensors().iter().all(|tensor| tensor.quantization.is_none());
+        let is_float = self.input.quantization().is_none();
         let plain = Quantization::FourBit(Config4bit::new(QuantType::Nf4));
         let quantization = is_float.then(|| self.trained_over().unwrap_or(plain));
         let options = ModelOptions {

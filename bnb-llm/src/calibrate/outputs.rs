@@ -55,9 +55,17 @@ impl OutputMoments {
         Ok(Self(spans.collect::<Result<_>>()?))
     }
 
-    /// The same for the gates and ups of an MLP. A gate can make up for its own up best, so they
-    /// share a band.
-    pub fn paired(queue: &mut Queue, outputs: usize) -> Result<Self> {
+    /// The same for those modules of an MLP's gates and ups that are `quantized`, of `outputs` in all.
+    ///
+    /// A gate can make up for its own up best, so they share a band unless one stays in float.
+    pub fn gate_up(
+        queue: &mut Queue,
+        quantized: Vec<Range<usize>>,
+        outputs: usize,
+    ) -> Result<Self> {
+        if quantized.iter().map(Range::len).sum::<usize>() < outputs {
+            return Self::apart(queue, quantized);
+        }
         Ok(Self(vec![Span::new(queue, 0..outputs, 2)?]))
     }
 

@@ -34,8 +34,8 @@ impl BlockJob<'_> {
     ) -> Result<OutputMoments> {
         let parts = projection.parts.iter().filter(|part| self.quantizes(&part.module.weight()));
         let outputs: Vec<_> = parts.map(|part| part.columns.clone()).collect();
-        if is_gate_up && outputs.len() == projection.parts.len() {
-            return OutputMoments::paired(self.queue, projection.outputs());
+        if is_gate_up {
+            return OutputMoments::gate_up(self.queue, outputs, projection.outputs());
         }
         OutputMoments::apart(self.queue, outputs)
     }
