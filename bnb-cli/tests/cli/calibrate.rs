@@ -98,6 +98,32 @@ fn every_way_to_merge_into_a_calibrated_model_keeps_its_layout() {
 }
 
 #[test]
+fn a_float_merge_is_loaded_and_trained_in_the_layout_of_its_base() {
+    let calibrated = tempdir().unwrap();
+    calibrate("llama", calibrated.path()).args(["--bits", "7"]).succeeds();
+    let with_usual_blocks = plain_nf4(&["--skip", "layers.0.mlp"]);
+    for base in [calibrated, with_usual_blocks] {
+        let home = tempdir().unwrap();
+        let [first, floats, rounded, second, again] =
+            ["first", "floats", "rounded", "second", "again"].map(|name| home.path().join(name));
+        let training = ["--data", "../LICENSE", "--context", "32", "--steps", "2"];
+        bnb(["finetune"]).args([base.path(), &first]).args(training).succeeds();
+        bnb(["merge"]).args([&first, &floats]).succeeds();
+        bnb(["quantize", "--quant", "nf4"]).args([&floats, &rounded]).succeeds();
+        assert_eq!(formats(&rounded), formats(base.path()));
+        let loaded = against(&floats, &rounded).args(["--quant", "nf4"]).json();
+        assert_eq!(number(&loaded, "kl"), 0.0);
+
+        // Training rounds the floats as it loads them, so its adapter fits that checkpoint too.
+        bnb(["finetune"]).args([&floats, &second]).args(training).succeeds();
+        let on_rounded = against(&rounded, &second).arg("--adapter").arg(&second).json();
+        assert_eq!(number(&on_rounded, "kl"), 0.0);
+        bnb(["merge"]).args([&second, &again]).succeeds();
+        assert!(number(&against(&again, &second).json(), "kl") < 1e-5);
+    }
+}
+
+#[test]
 fn what_cannot_be_calibrated_is_refused_and_leaves_nothing() {
     let (home, data) = (tempdir().unwrap(), tempdir().unwrap());
     let (out, file) = (home.path().join("out"), data.path().join("text.txt"));
@@ -181,4 +207,10 @@ fn a_model_that_the_engine_cannot_run_keeps_its_change_without_calibration() {
             "{report}"
         );
     }
+
+    let out = tempdir().unwrap();
+    let mut merge = bnb(["merge", "--requantize", "fp4", "--quant", "fp4", "--bits", "4.3"]);
+    let message = merge.args([&model("gpt2"), adapter.path(), out.path()]).fails();
+    assert!(message.contains("need calibration") && message.contains("gpt2"), "{message}");
+    assert_eq!(fs::read_dir(&out).unwrap().count(), 0);
 }

@@ -97,6 +97,11 @@ impl CalibrateOptions {
         let bits = is_open.then_some(PLAIN_BITS);
         Self { quantize, bits, tokens: None, data: None, seed: 0, precision: Precision::Fast }
     }
+
+    /// Whether only a layout that calibration chooses fits in the [`bits`](Self::bits).
+    fn plain_is_too_large(&self) -> bool {
+        self.bits.is_some_and(|bits| bits < PLAIN_BITS)
+    }
 }
 
 /// What a calibration is doing. It reports each with the work done and its total.
@@ -151,8 +156,7 @@ pub fn quantize(
     let conversion = Conversion::begin(input, None, output.as_ref(), device, &options.quantize)?;
     let job = Job { input, conversion: &conversion, device, config, options, fine_tune: None };
     let Calibrated { codes, mut kl, mut warnings } = job.run(&mut progress)?;
-    let plain_is_too_large = options.bits.is_some_and(|bits| bits < PLAIN_BITS);
-    let is_better = kl.after <= kl.before || plain_is_too_large;
+    let is_better = kl.after <= kl.before || options.plain_is_too_large();
     if !is_better {
         let reason =
             format!("on held-out text, calibration raised the divergence to {:.4}", kl.after);
@@ -166,7 +170,7 @@ pub fn quantize(
 /// Writes `input` with an adapter in it to the folder `output`, quantized.
 ///
 /// It aims at the model that training saw. 4 bits are calibrated if the engine can run that model,
-/// and otherwise [rounded without data](bnb::merging).
+/// and otherwise [rounded without data](bnb::merging), which fails for fewer bits than [`PLAIN_BITS`].
 pub fn requantize(
     input: &Checkpoint,
     fine_tune: FineTune<'_>,
@@ -176,6 +180,9 @@ pub fn requantize(
     mut progress: impl FnMut(Phase, usize, usize),
 ) -> Result<(Report, Kept)> {
     let obstacle = obstacle(input, fine_tune.adapter);
+    if let Some(reason) = obstacle.as_ref().filter(|_| options.plain_is_too_large()) {
+        return Err(Error::Data(format!("so few bits need calibration, but {reason}")));
+    }
     let fine_tune = Some(fine_tune);
     let conversion =
         Conversion::begin(input, fine_tune, output.as_ref(), device, &options.quantize)?;

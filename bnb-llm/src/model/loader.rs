@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 
 use bnb::checkpoint::{Checkpoint, TensorInfo};
+use bnb::convert::OnLoading;
 use bnb::family::{Decoder, TensorShape};
 use bnb::{Device, FloatTensor, Quantization, Weight};
 
@@ -15,15 +16,13 @@ pub struct Loader<'a> {
     pub decoder: &'a Decoder,
     pub device: &'a Device,
     /// Applies to the layers' projections and experts.
-    pub quantization: Option<Quantization>,
+    pub on_loading: OnLoading,
     /// Leaves experts out of that.
     pub float_experts: bool,
     /// Whether 4-bit weights take the layout that the device multiplies fastest.
     pub repacks: bool,
     /// Weights to take in place of the checkpoint's.
     pub replaced: HashMap<String, Weight>,
-    /// Whether the checkpoint is quantized, and so has chosen which other layers than experts are floats.
-    is_quantized: bool,
 }
 
 impl<'a> Loader<'a> {
@@ -38,11 +37,10 @@ impl<'a> Loader<'a> {
             checkpoint,
             decoder,
             device,
-            quantization,
+            on_loading: OnLoading::new(checkpoint, quantization),
             float_experts: false,
             repacks: false,
             replaced,
-            is_quantized: checkpoint.quantization().is_some(),
         }
     }
 
@@ -84,11 +82,8 @@ impl<'a> Loader<'a> {
     }
 
     fn quantization_of(&self, tensor: &TensorInfo) -> Option<Quantization> {
-        let stays_in_float = match tensor.is_expert() {
-            true => self.float_experts,
-            false => self.is_quantized && tensor.quantization.is_none(),
-        };
-        self.quantization.filter(|_| !stays_in_float)
+        let stays_in_float = self.float_experts && tensor.is_expert();
+        self.on_loading.format(tensor).filter(|_| !stays_in_float)
     }
 
     /// The factors that a norm's weight `name` stands for, on the host.

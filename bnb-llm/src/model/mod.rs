@@ -334,7 +334,7 @@ impl Weights {
 /// its sequences can share a pass and a cached start.
 fn answer_precision(loader: &Loader<'_>, options: &ModelOptions) -> Precision {
     let stored = loader.checkpoint.tensors().iter().map(|tensor| tensor.quantization);
-    let mut formats = stored.chain([loader.quantization]).flatten();
+    let mut formats = stored.chain([loader.on_loading.asked()]).flatten();
     let has_four_bits = formats.any(|format| matches!(format, Quantization::FourBit(_)))
         || loader.checkpoint.has_mxfp4();
     let has_byte_products = loader.device.id() == DeviceId::CPU && has_four_bits;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Adapter;
 use crate::checkpoint::{Checkpoint, Error, Result};
+use crate::convert::OnLoading;
 use crate::{Device, Quantization, Weight};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -41,13 +42,14 @@ impl Digest {
         quantization: Option<Quantization>,
         adapter: &Adapter,
     ) -> Result<Self> {
+        let on_loading = OnLoading::new(checkpoint, quantization);
         let mut samples = Vec::new();
         for name in sampled_layers(checkpoint, adapter) {
-            samples.push(sample(checkpoint, &name, quantization)?);
+            samples.push(sample(checkpoint, &name, &on_loading)?);
         }
         // No format reaches the embedding.
         if checkpoint.contains(EMBEDDING) {
-            samples.push(sample(checkpoint, EMBEDDING, None)?);
+            samples.push(sample(checkpoint, EMBEDDING, &OnLoading::new(checkpoint, None))?);
         }
 
         let mut random = Random::new(0);
@@ -89,12 +91,8 @@ fn sampled_layers(checkpoint: &Checkpoint, adapter: &Adapter) -> Vec<String> {
     (0..count).map(|place| names[place * names.len() / count].clone()).collect()
 }
 
-/// The first values of the matrix `name`, as a model that is loaded in `quantization` has them.
-fn sample(
-    checkpoint: &Checkpoint,
-    name: &str,
-    quantization: Option<Quantization>,
-) -> Result<Vec<f32>> {
+/// The first values of the matrix `name`, as the loaded model has them.
+fn sample(checkpoint: &Checkpoint, name: &str, on_loading: &OnLoading) -> Result<Vec<f32>> {
     let device = Device::cpu();
     let tensor = checkpoint.tensor(name)?;
     let failed = |error| Error::device(checkpoint.dir(), error).in_tensor(name);
@@ -104,11 +102,10 @@ fn sample(
     let mut values = vec![0.0; len];
     checkpoint.values(name, &device)?.read(0, &mut values)?;
 
-    // Of a quantized checkpoint, loading rounds only experts.
-    let may_be_rounded = checkpoint.quantization().is_none() || tensor.is_float_expert();
-    if let Some(format) = quantization.filter(|_| may_be_rounded) {
+    let is_float = tensor.quantization.is_none();
+    if let Some(format) = on_loading.format(tensor).filter(|_| is_float) {
         let weight = match checkpoint.merge_record() {
-            Some(_) => checkpoint.weight(name, &device, quantization)?,
+            Some(_) => checkpoint.weight(name, &device, Some(format))?,
             None => {
                 let shape = [len / row_len, row_len];
                 Weight::quantize(&device, &values, &shape, format).map_err(failed)?

@@ -25,15 +25,12 @@ impl Layout {
     /// The layout that `checkpoint` has in 4 bits, or that it had before a [merge](super::merge) made
     /// floats of it. Other blocks than those would round every weight a second time.
     ///
-    /// It is the default for other floats, and for those that were in blocks of the usual size.
+    /// It is the default for other floats, and for those that were all in blocks of the usual size.
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let Some(record) = checkpoint.merge_record() else {
             return Self::with_formats(checkpoint, |tensor| tensor.quantization);
         };
         let mut layout = Self::with_formats(checkpoint, |tensor| record.format(&tensor.name).ok());
-        if layout.block_sizes.values().all(|&size| size == BlockSize::DEFAULT) {
-            return Self::default();
-        }
         let quantized_kinds: HashSet<_> =
             layout.block_sizes.keys().map(|name| pattern(name)).collect();
         for TensorInfo { name, .. } in checkpoint.tensors() {
@@ -41,7 +38,8 @@ impl Layout {
                 layout.in_float.insert(name.clone());
             }
         }
-        layout
+        let has_usual_blocks = layout.block_sizes.values().all(|&size| size == BlockSize::DEFAULT);
+        if has_usual_blocks && layout.in_float.is_empty() { Self::default() } else { layout }
     }
 
     fn with_formats(

@@ -11,11 +11,11 @@
 //! as `[in_features, out_features]`, while their quantized form is `[out_features, in_features]`.
 //! gpt-oss's experts have the first of those in both orders, so those in MXFP4 are transposed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use super::QuantizeOptions;
 use super::select::{Action, select};
 use super::stream::Oriented;
+use super::{OnLoading, QuantizeOptions};
 use crate::adapter::Adapter;
 use crate::checkpoint::{Checkpoint, Error, ErrorKind, Result, TensorInfo};
 use crate::family::Family;
@@ -58,10 +58,8 @@ pub(super) struct Source<'a> {
     pub device: &'a Device,
     /// The adapter's layers, by the name of the tensor that each changes.
     deltas: HashMap<String, Delta<'a>>,
-    /// The format into which training quantized float tensors as it loaded them.
-    training_format: Option<Quantization>,
-    /// The names of those tensors.
-    rounded: HashSet<String>,
+    /// The float tensors that training quantized as it loaded them, with the format of each.
+    rounded: HashMap<String, Quantization>,
 }
 
 /// Takes a chunk of values, and the adapter's change to them, which is empty if there is none.
@@ -69,24 +67,21 @@ type Visit<'a> = &'a mut dyn FnMut(&[f32], &[f32]) -> Result<()>;
 
 impl<'a> Source<'a> {
     pub fn new(input: &'a Checkpoint, device: &'a Device) -> Self {
-        Self {
-            input,
-            device,
-            deltas: HashMap::new(),
-            training_format: None,
-            rounded: HashSet::new(),
-        }
+        Self { input, device, deltas: HashMap::new(), rounded: HashMap::new() }
     }
 
     /// Adds an adapter. Fails if it does not fit the checkpoint.
     pub fn tuned(mut self, fine_tune: FineTune<'a>) -> Result<Self> {
         self.deltas = self.deltas_of(fine_tune.adapter)?;
-        self.training_format = fine_tune.quantization;
         let Some(format) = fine_tune.quantization else { return Ok(self) };
-        for tensor in quantized_on_loading(self.input, format)? {
+        let on_loading = OnLoading::new(self.input, Some(format));
+        for tensor in float_layers(self.input, format)? {
             let stays_in_float = fine_tune.float_experts && tensor.is_expert();
-            if !stays_in_float && !tensor.is_mxfp4() {
-                self.rounded.insert(tensor.name.clone());
+            if stays_in_float || tensor.is_mxfp4() {
+                continue;
+            }
+            if let Some(format) = on_loading.format(tensor) {
+                self.rounded.insert(tensor.name.clone(), format);
             }
         }
         Ok(self)
@@ -99,7 +94,7 @@ impl<'a> Source<'a> {
 
     /// Whether the adapter or training's rounding gives the tensor `name` other values than are stored.
     pub fn differs_from_input(&self, name: &str) -> bool {
-        self.adapter_changes(name) || self.rounded.contains(name)
+        self.adapter_changes(name) || self.rounded.contains_key(name)
     }
 
     /// The order in which a float checkpoint stores `tensor`.
@@ -164,11 +159,7 @@ impl<'a> Source<'a> {
 
     /// The format that `tensor` had during training, or `None` for floats.
     fn frozen_format(&self, tensor: &TensorInfo) -> Option<Quantization> {
-        if tensor.quantization.is_none() && self.rounded.contains(&tensor.name) {
-            self.training_format
-        } else {
-            tensor.quantization
-        }
+        tensor.quantization.or_else(|| self.rounded.get(&tensor.name).copied())
     }
 
     /// `tensor` in its [frozen format](Self::frozen_format) and in matrix order.
@@ -309,7 +300,7 @@ impl<'a> Source<'a> {
 
     /// The float `tensor` as training rounded it, in `order`, or `None` if training did not.
     fn rounded_weight(&self, tensor: &TensorInfo, order: &Oriented) -> Result<Option<Weight>> {
-        if !self.rounded.contains(&tensor.name) {
+        if !self.rounded.contains_key(&tensor.name) {
             return Ok(None);
         }
         let weight = self.frozen_weight(tensor)?;
@@ -335,8 +326,8 @@ struct Walk<'a> {
     unit: usize,
 }
 
-/// The float tensors of `input` that the engine quantizes when it loads the model in `format`.
-fn quantized_on_loading(input: &Checkpoint, format: Quantization) -> Result<Vec<&TensorInfo>> {
+/// The float tensors of `input` that the engine may quantize when it loads the model in `format`.
+fn float_layers(input: &Checkpoint, format: Quantization) -> Result<Vec<&TensorInfo>> {
     if input.quantization().is_none() {
         let mut options = QuantizeOptions::new(format);
         options.experts = Family::of(input.config()).is_some_and(Family::has_experts);
