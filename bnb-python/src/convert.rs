@@ -100,10 +100,11 @@ pub fn quantize_checkpoint(
         if let Some(row) = architecture {
             input.set_architecture(&row)?;
         }
+        let has_bits = matches!(calibration, Some((.., Some(_))));
+        if !has_block_size && !has_bits {
+            options.layout = Layout::of(&input);
+        }
         let Some((data, tokens, seed, bits)) = calibration else {
-            if !has_block_size {
-                options.layout = Layout::of(&input);
-            }
             let show = |at: convert::Progress<'_>| report("writing", at.done, at.total);
             return Ok((convert::quantize(&input, out, &device, &options, show)?, None));
         };

@@ -88,7 +88,7 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         }
         Some(written) => {
             let mut options = QuantizeOptions::new(written);
-            if stored.is_some() {
+            if !args.calibration.has_bits() {
                 keep_layout(&mut options, input);
             }
             options.output = args.output.options();

@@ -86,8 +86,7 @@ pub fn run(args: Args, shared: &Shared) -> Result<()> {
         ensure!(!args.calibration.has_bits(), merge::KEEPS_ITS_LAYOUT);
     }
     let names_format = args.block_size.is_some() || args.threshold.is_some();
-    let chooses_layout = args.calibrate && input.quantization().is_none();
-    if !names_format && !chooses_layout {
+    if !names_format && !args.calibration.has_bits() {
         merge::keep_layout(&mut options, input);
     }
 

@@ -88,9 +88,18 @@ fn every_way_to_merge_into_a_calibrated_model_keeps_its_layout() {
 
     let requantize = ["merge", "--requantize=nf4", "--calibration-tokens=256"];
     let quantize = ["quantize", "--quant", "nf4"];
-    for (command, input) in [(requantize, &adapter), (quantize, &adapter), (quantize, &floats)] {
+    let calibrate_again = ["quantize", "--quant=nf4", "--calibrate", "--calibration-tokens=256"];
+    let second = home.path().join("second");
+    bnb(["finetune"]).args([&floats, &second]).args(training).succeeds();
+    for (command, input) in [
+        (&requantize[..], &adapter),
+        (&requantize, &second),
+        (&quantize, &adapter),
+        (&quantize, &floats),
+        (&calibrate_again, &floats),
+    ] {
         let out = tempdir().unwrap();
-        let text = bnb(command).arg(input).arg(out.path()).succeeds();
+        let text = bnb([]).args(command).arg(input).arg(out.path()).succeeds();
         assert!(text.contains("In float: model.layers."), "{text}");
         assert_eq!(formats(out.path()), formats(&base), "{command:?} {input:?}");
     }
@@ -101,8 +110,9 @@ fn every_way_to_merge_into_a_calibrated_model_keeps_its_layout() {
 fn a_float_merge_is_loaded_and_trained_in_the_layout_of_its_base() {
     let calibrated = tempdir().unwrap();
     calibrate("llama", calibrated.path()).args(["--bits", "7"]).succeeds();
-    let with_usual_blocks = plain_nf4(&["--skip", "layers.0.mlp"]);
-    for base in [calibrated, with_usual_blocks] {
+    let [but_one_mlp, but_one_kind] =
+        ["layers.0.mlp", "down_proj"].map(|name| plain_nf4(&["--skip", name]));
+    for base in [calibrated, but_one_mlp, but_one_kind] {
         let home = tempdir().unwrap();
         let [first, floats, rounded, second, again] =
             ["first", "floats", "rounded", "second", "again"].map(|name| home.path().join(name));
@@ -118,6 +128,9 @@ fn a_float_merge_is_loaded_and_trained_in_the_layout_of_its_base() {
         bnb(["finetune"]).args([&floats, &second]).args(training).succeeds();
         let on_rounded = against(&rounded, &second).arg("--adapter").arg(&second).json();
         assert_eq!(number(&on_rounded, "kl"), 0.0);
+        let run = against(&rounded, &second).arg("--adapter").arg(&second).output().unwrap();
+        let notes = String::from_utf8_lossy(&run.stderr);
+        assert!(!notes.contains("may do worse"), "{notes}");
         bnb(["merge"]).args([&second, &again]).succeeds();
         assert!(number(&against(&again, &second).json(), "kl") < 1e-5);
     }

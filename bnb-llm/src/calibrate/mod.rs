@@ -181,7 +181,9 @@ pub fn requantize(
 ) -> Result<(Report, Kept)> {
     let obstacle = obstacle(input, fine_tune.adapter);
     if let Some(reason) = obstacle.as_ref().filter(|_| options.plain_is_too_large()) {
-        return Err(Error::Data(format!("so few bits need calibration, but {reason}")));
+        return Err(Error::Data(format!(
+            "fewer than {PLAIN_BITS} bits need calibration, but {reason}"
+        )));
     }
     let fine_tune = Some(fine_tune);
     let conversion =

@@ -148,27 +148,36 @@ impl Adapter {
             return Ok(self.base.frozen.as_ref().map(|frozen| Loading::of(frozen, checkpoint)));
         }
         let Some(frozen) = self.frozen_weights(checkpoint)? else { return Ok(None) };
-        let loading = Loading::of(&frozen, checkpoint);
-        if let Identity::Weights(recorded) = &frozen.identity
-            && !self.has_recorded_weights(checkpoint, loading, recorded)?
-        {
+        let mut loading = Loading::of(&frozen, checkpoint);
+        let Identity::Weights(recorded) = &frozen.identity else { return Ok(Some(loading)) };
+        let digest = Digest::new(checkpoint, loading.quantization, self)?;
+        if !self.has_recorded_weights(checkpoint, &digest, loading, recorded)? {
             let cause = "has other weights than the adapter was trained on, which were";
             return Err(self.other_base_error(checkpoint, &frozen, cause));
+        }
+
+        // Training rounds a float merge in its base's blocks, which its record of the format does not say.
+        let is_as_trained = recorded.first().is_some_and(|trained| trained.matches(&digest));
+        if let Some((stored, named)) = checkpoint.quantization().zip(loading.trained_over)
+            && is_as_trained
+            && !stored.has_same_codes(named)
+        {
+            loading.trained_over = Some(stored);
         }
         Ok(Some(loading))
     }
 
-    /// Whether `checkpoint` has weights with one of the `recorded` digests, or a plain quantization
-    /// of such weights.
+    /// Whether the `digest` of `checkpoint` is among those `recorded`, or is that of a plain
+    /// quantization of such weights.
     fn has_recorded_weights(
         &self,
         checkpoint: &Checkpoint,
+        digest: &Digest,
         loading: Loading,
         recorded: &[Digest],
     ) -> Result<bool> {
         let is_recorded = |digest: &Digest| recorded.iter().any(|known| known.matches(digest));
-        let digest = Digest::new(checkpoint, loading.quantization, self)?;
-        if is_recorded(&digest) {
+        if is_recorded(digest) {
             return Ok(true);
         }
 
@@ -183,7 +192,7 @@ impl Adapter {
                 continue;
             }
             let as_stored = Digest::new(&float_model, Some(format), self)?;
-            if as_stored.matches(&digest) {
+            if as_stored.matches(digest) {
                 return Ok(true);
             }
         }

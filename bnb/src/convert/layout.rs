@@ -1,9 +1,9 @@
 //! A 4-bit format that differs from tensor to tensor.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::select::default_linear_layers;
 use crate::checkpoint::{Checkpoint, TensorInfo};
-use crate::family::pattern;
 use crate::{BlockSize, Config4bit, Quantization};
 
 /// Where a 4-bit model departs from one format for all of its layers. The default departs nowhere.
@@ -25,21 +25,21 @@ impl Layout {
     /// The layout that `checkpoint` has in 4 bits, or that it had before a [merge](super::merge) made
     /// floats of it. Other blocks than those would round every weight a second time.
     ///
-    /// It is the default for other floats, and for those that were all in blocks of the usual size.
+    /// Other floats have the default. So does a merge whose base had all its linear layers in blocks
+    /// of 64, since their scales come back exactly whether they were nested or not.
     pub fn of(checkpoint: &Checkpoint) -> Self {
         let Some(record) = checkpoint.merge_record() else {
             return Self::with_formats(checkpoint, |tensor| tensor.quantization);
         };
         let mut layout = Self::with_formats(checkpoint, |tensor| record.format(&tensor.name).ok());
-        let quantized_kinds: HashSet<_> =
-            layout.block_sizes.keys().map(|name| pattern(name)).collect();
-        for TensorInfo { name, .. } in checkpoint.tensors() {
-            if !record.contains(name) && quantized_kinds.contains(&pattern(name)) {
-                layout.in_float.insert(name.clone());
-            }
+        let had_four_bits = !layout.block_sizes.is_empty();
+        if had_four_bits {
+            let layers = default_linear_layers(checkpoint).into_iter();
+            layout.in_float = layers.filter(|name| !record.contains(name)).collect();
         }
-        let has_usual_blocks = layout.block_sizes.values().all(|&size| size == BlockSize::DEFAULT);
-        if has_usual_blocks && layout.in_float.is_empty() { Self::default() } else { layout }
+        let is_plain = layout.in_float.is_empty()
+            && layout.block_sizes.values().all(|&size| size == BlockSize::DEFAULT);
+        if is_plain { Self::default() } else { layout }
     }
 
     fn with_formats(

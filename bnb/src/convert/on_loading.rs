@@ -12,7 +12,7 @@ pub struct OnLoading {
     asked: Option<Quantization>,
     /// A quantized checkpoint has chosen already which other layers than experts are floats.
     is_quantized: bool,
-    /// That of the model from which a merge made these floats.
+    /// The layout to restore, if a merge made these floats from a 4-bit model.
     layout: Layout,
 }
 
@@ -20,11 +20,12 @@ impl OnLoading {
     /// For `checkpoint` in the format `asked`, or as it is stored.
     pub fn new(checkpoint: &Checkpoint, asked: Option<Quantization>) -> Self {
         let is_quantized = checkpoint.quantization().is_some();
-        let has_usual_blocks = match asked {
+        // Blocks of another size than the default were asked for by name, and so overrule a layout.
+        let leaves_blocks_open = match asked {
             Some(Quantization::FourBit(config)) => config.block_size == BlockSize::DEFAULT,
             _ => false,
         };
-        let keeps_layout = has_usual_blocks && !is_quantized;
+        let keeps_layout = leaves_blocks_open && !is_quantized;
         let layout = if keeps_layout { Layout::of(checkpoint) } else { Layout::default() };
         Self { asked, is_quantized, layout }
     }
@@ -41,6 +42,7 @@ impl OnLoading {
             true => tensor.quantization.is_none(),
             false => self.layout.in_float.contains(&tensor.name),
         };
+        // Experts are often stored in float only because transformers cannot load them otherwise.
         if is_spared && !tensor.is_expert() {
             return None;
         }

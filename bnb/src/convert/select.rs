@@ -4,9 +4,9 @@ use super::role::{Role, is_named_like_expert, module};
 use super::skip_list::{shareable_layers, skip_list};
 use super::split::Split;
 use super::{FloatReason, Layout, OmitReason, QuantizeOptions};
-use crate::Quantization;
 use crate::checkpoint::{CONFIG_FILE, Checkpoint, Error, ErrorKind, Result, TensorInfo};
 use crate::family::{Family, Kind, is_in_side_module, type_name};
+use crate::{Config4bit, QuantType, Quantization};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Action {
@@ -61,6 +61,15 @@ impl Choice<'_> {
             && !self.tensor.is_expert()
             && !named.any(|pattern| matches(pattern, &self.name))
     }
+}
+
+/// The linear layers, other than experts, that go into 4 bits unless the options say otherwise. An
+/// unknown architecture has none.
+pub(super) fn default_linear_layers(input: &Checkpoint) -> Vec<String> {
+    let options = QuantizeOptions::new(Quantization::FourBit(Config4bit::new(QuantType::Nf4)));
+    let Ok(selection) = select(input, &options) else { return Vec::new() };
+    let layers = selection.choices.iter().filter(|choice| choice.can_be_spared(&options));
+    layers.map(|choice| choice.tensor.name.clone()).collect()
 }
 
 pub(super) fn select<'a>(
