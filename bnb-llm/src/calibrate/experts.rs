@@ -8,7 +8,7 @@ use std::ops::Range;
 use bnb::convert::Warning;
 use bnb::family::{ExpertGroup, TensorShape};
 use bnb::network::Activation;
-use bnb::{BlockSize, FloatTensor, Linear, Precision, Queue, Tensor};
+use bnb::{FloatTensor, Linear, Precision, Queue, Tensor};
 use nalgebra::DMatrix;
 
 use super::block::{BlockJob, add, inner_rows_of};
@@ -34,8 +34,6 @@ struct OpenTensor {
     weights: Vec<f32>,
     /// Unless it stays in float.
     codes: Option<Codes>,
-    /// The size of its blocks, if rounding searches for their scales.
-    searched: Option<BlockSize>,
 }
 
 /// The rows of all the text as they reach a block's experts.
@@ -227,7 +225,6 @@ impl BlockJob<'_> {
                 false => Codes::new(device, config, &weights, columns, scales),
             });
         }
-        let searched = (searches && codes.is_some()).then_some(config.block_size);
         let shape = if group.is_transposed { [columns, rows] } else { [rows, columns] };
         if group.is_transposed {
             for matrix in weights.chunks_mut(rows * columns) {
@@ -236,7 +233,7 @@ impl BlockJob<'_> {
                 matrix.copy_from_slice(by_columns.as_slice());
             }
         }
-        Ok(OpenTensor { name: tensor.name.clone(), shape, weights, codes, searched })
+        Ok(OpenTensor { name: tensor.name.clone(), shape, weights, codes })
     }
 
     /// Rounds the matrices of the expert with this `index`, whose outputs are side by side.
@@ -247,15 +244,13 @@ impl BlockJob<'_> {
         inputs: Moments,
         bands: &[Band],
     ) -> Result<()> {
-        let searched = tensors.iter().find_map(|tensor| tensor.searched);
+        let searched = tensors.iter().find_map(|tensor| tensor.codes.as_ref()?.searched_block());
         let problem = match inputs.rows {
             0 => Err("no token chose this expert"),
             _ => Problem::new(self.queue, inputs, searched)?,
         };
         let mut targets = Vec::new();
-        for (place, OpenTensor { name, shape, weights, codes, .. }) in
-            tensors.iter_mut().enumerate()
-        {
+        for (place, OpenTensor { name, shape, weights, codes }) in tensors.iter_mut().enumerate() {
             let Some(codes) = codes else { continue };
             let [height, width] = *shape;
             let is_stack = weights.len() > height * width;

@@ -6,7 +6,7 @@
 use bnb::convert::Work;
 use bnb::{Queue, Tensor};
 
-use super::grid::largest_magnitude;
+use super::grid::{largest_magnitude, round_to_low_bits};
 use crate::{Error, Result};
 
 const LARGEST_CODE: f32 = 127.0;
@@ -50,13 +50,11 @@ fn file(pack: usize) -> String {
 }
 
 fn encode(values: &[f32], width: usize) -> Vec<u8> {
-    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. A cast would not vectorize.
-    const ROUNDER: f32 = 12_582_912.0;
     let mut bytes = Vec::with_capacity(values.len() / width * (SCALE_BYTES + width));
     for row in values.chunks(width) {
         let scale = (largest_magnitude(row) / LARGEST_CODE).max(f32::MIN_POSITIVE);
         bytes.extend(scale.to_le_bytes());
-        bytes.extend(row.iter().map(|value| (value / scale + ROUNDER).to_bits() as u8));
+        bytes.extend(row.iter().map(|value| round_to_low_bits(value / scale) as u8));
     }
     bytes
 }

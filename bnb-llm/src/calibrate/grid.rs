@@ -91,10 +91,16 @@ impl Grid {
 #[inline]
 fn slot(normalized: f32) -> u32 {
     const HALF: f32 = (SLOTS / 2) as f32;
-    // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits. A cast would not vectorize.
-    const ROUNDER: f32 = 12_582_912.0;
     let middle = (normalized * HALF + (HALF - 0.5)).clamp(0.0, (SLOTS - 1) as f32);
-    (middle + ROUNDER).to_bits() % SLOTS as u32
+    round_to_low_bits(middle) % SLOTS as u32
+}
+
+/// The integer nearest to a small `value`, in the low 22 bits. A cast would not vectorize.
+#[inline]
+pub fn round_to_low_bits(value: f32) -> u32 {
+    // Floats near 1.5 * 2^23 are one apart, so adding that rounds.
+    const ROUNDER: f32 = 12_582_912.0;
+    (value + ROUNDER).to_bits()
 }
 
 pub fn largest_magnitude(values: &[f32]) -> f32 {

@@ -13,6 +13,7 @@ use super::gradients::SavedGradients;
 use super::groups::groups;
 use super::layout::{self, Chooser};
 use super::samples::{self, LENGTH, Samples};
+use super::sensitivity::Sensitivities;
 use super::streams::{Streams, Trio, packs_of};
 use super::survey::survey;
 use super::{BITS, CalibrateOptions, Kl, Phase};
@@ -126,7 +127,9 @@ impl Job<'_> {
         }
 
         let mut report = |done, total| progress(Phase::Measuring, done, total);
-        let sensitivities = survey(llm, &samples.taught, seed, SavedGradients(work), &mut report)?;
+        let mut sensitivities = Sensitivities::default();
+        let wanted = chooser.is_some().then_some(&mut sensitivities);
+        survey(llm, &samples.taught, seed, SavedGradients(work), wanted, &mut report)?;
         let layout = match chooser {
             Some(chooser) => {
                 chooser.choose(&mut self.device.queue(), self.conversion, sensitivities)?

@@ -106,6 +106,11 @@ impl Codes {
         Self { transposed_height: Some(height), ..codes }
     }
 
+    /// The size of its blocks, if rounding searches for their scales.
+    pub fn searched_block(&self) -> Option<BlockSize> {
+        self.has_free_scales.then_some(self.config.block_size)
+    }
+
     fn fitted_scales(&self, weights: &[f32], importance: &[f32]) -> Vec<f32> {
         const TASK_BLOCKS: usize = 256;
         let block_size = self.config.block_size.get();

@@ -23,19 +23,19 @@ const PROBED_ROWS: usize = 128;
 /// Each row of logits reads the random signs from one of this many places on.
 const SIGN_OFFSETS: usize = 1 << 16;
 
-/// Saves the gradients of the `sequences`, and returns how sensitive they show each layer to be.
+/// Saves the gradients of the `sequences`, and adds each layer's rows to any `sensitivities`.
 pub fn survey(
     llm: &LanguageModel,
     sequences: &[Vec<u32>],
     seed: u64,
     saved: SavedGradients<'_>,
+    mut sensitivities: Option<&mut Sensitivities>,
     progress: &mut dyn FnMut(usize, usize),
-) -> Result<Sensitivities> {
+) -> Result<()> {
     let model = &llm.model;
     let queue = &mut model.device().queue();
     let writers = stream_writers(model);
     let mut probe = Probe::new(model, seed);
-    let mut sensitivities = Sensitivities::default();
     let packs = packs_of(model.decoder(), sequences);
     for (index, sequences) in packs.iter().enumerate() {
         progress(index, packs.len());
@@ -55,20 +55,20 @@ pub fn survey(
         model.backward(pass, gradient, tapes, |pass| {
             let recording = pass.recording.replace(Vec::new()).unwrap_or_default();
             for Recorded { name, input, gradient } in recording {
-                if let Some(input) = input {
-                    sensitivities.add(pass.queue, &name, &input, &gradient)?;
-                    if !writers.contains(&name) {
-                        continue;
-                    }
+                if let (Some(input), Some(sensitivities)) = (&input, &mut sensitivities) {
+                    sensitivities.add(pass.queue, &name, input, &gradient)?;
                 }
-                gradients.add(pass.queue, name, &gradient)?;
+                let is_sum_of_experts = input.is_none();
+                if is_sum_of_experts || writers.contains(&name) {
+                    gradients.add(pass.queue, name, &gradient)?;
+                }
             }
             Ok(())
         })?;
         saved.save(index, &gradients)?;
     }
     progress(packs.len(), packs.len());
-    Ok(sensitivities)
+    Ok(())
 }
 
 /// The recorded names of all output projections. From their gradients, calibration gets the others.
