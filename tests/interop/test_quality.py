@@ -39,13 +39,25 @@ def calibrated(bnb, tmp_path_factory):
     return folder
 
 
-def test_calibration_cuts_the_divergence_as_the_original_decodes_it(bnb, calibrated, tmp_path):
+@pytest.fixture
+def calibrated_with_plain_scales(bnb, tmp_path):
+    folder = tmp_path / "out"
+    flags = ["--quant", "nf4", "--calibrate", "--block-size", 64]
+    bnb("quantize", download(REAL_MODELS[0]), folder, *flags)
+    return folder
+
+
+@pytest.mark.parametrize(("made", "gain"), [("calibrated", 4), ("calibrated_with_plain_scales", 3)])
+def test_calibration_cuts_the_divergence_as_the_original_decodes_it(
+    bnb, made, gain, request, tmp_path
+):
+    calibrated = request.getfixturevalue(made)
     source = download(REAL_MODELS[0])
     text = tmp_path / "text"
     text.write_text(topics["specialnames"], encoding="utf-8")
     scoring = ["--against", source, "--text", text, "--windows", 2]
     ours = bnb("eval", calibrated, *scoring)["kl"]
-    assert 4 * ours < bnb("eval", source, "--quant", "nf4", *scoring)["kl"]
+    assert gain * ours < bnb("eval", source, "--quant", "nf4", *scoring)["kl"]
 
     tokens = transformers.AutoTokenizer.from_pretrained(source).encode(topics["specialnames"])
     windows = torch.tensor(tokens[:1024]).view(2, 512)
